@@ -1,5 +1,5 @@
 # 8b on 64K windows, 168B tokens. Sized for 8 nodes of 8 H100s; not run on a GPU.
-# A tensor group stays inside a node, and a ring spans two. ZeRO-1 reduces once in a step.
+# A tensor group stays inside a node, and a ring spans two.
 extends: 8b
 train:
   seq_len: 65536
@@ -8,6 +8,5 @@ parallel:
   data: 4
   tensor: 4
   context: 4
-  zero: 1
 validation:
   sequences: 8

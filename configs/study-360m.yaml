@@ -21,6 +21,7 @@ train:
   dtype: bfloat16
 parallel:
   data: 8
+  zero: 1
 evaluation:
   tasks:
     [perplexity, facts, "perplexity:inside", "facts:inside",

@@ -49,7 +49,9 @@ def expand(
     for point in points:
         varying = [x for x in point if any(x not in other for other in points)]
         run = folder / (",".join(map(_label, varying)) or "run")
-        config = load_config(source, [*shared, *point, f"run_dir={run}"])
+        config = load_config(
+            source, [*shared, *point, f"run_dir={run}"], min(existing, default=None)
+        )
         ours = essentials(config.record())
         if run in existing and (key := _first_change(existing[run], ours)):
             raise UserError(f"{run} was trained with another {key}; give the sweep another run_dir")

@@ -111,6 +111,8 @@ class ModelConfig(Section):
     """Sharpen queries past the trained length. `auto` is `reach` under QDecay, and else `none`."""
     trained_length: TrainedLength | None = None
     """T in the length scale. Default: the longest `train.seq_len` of the model's runs."""
+    slope_order: Literal["standard", "balanced"] = "standard"
+    """Which head gets which of ALiBi's slopes. `balanced` evens out ranks that split the heads."""
     sinks: bool = False
     """A learned logit for each head joins the softmax, with no value."""
     output_gate: bool = False

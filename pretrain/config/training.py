@@ -6,6 +6,8 @@ from pydantic import Field, model_validator
 
 from .section import BelowOne, Count, NonNegative, Positive, Section, Share, bool_or
 
+ContextMethod = Literal["ring", "all_gather", "all_to_all"]
+
 
 class AttentionConfig(Section):
     backend: Literal["auto", "reference", "cpu", "triton", "flash"] = "auto"
@@ -82,7 +84,9 @@ class ParallelConfig(Section):
     tensor: Count = 1
     """Tensor-parallel ranks. Above 1, sequence parallelism is on too."""
     context: Count = 1
-    """Ranks in the attention ring."""
+    """Ranks that share each sequence."""
+    context_method: ContextMethod = "ring"
+    """How they attend: keys go around a ring, are all gathered, or heads are traded for tokens."""
     pipeline: Count = 1
     """Pipeline stages."""
     zero: Annotated[int, Field(ge=1, le=3)] | None = None

@@ -4,13 +4,14 @@ from typing import Any
 
 from transformers import PretrainedConfig
 
-FORMAT_VERSION = 2  # version 1 has none of the keys from `builtin_options` to `trained_length`
+FORMAT_VERSION = 2  # version 1 has none of the keys from `builtin_options` to `slope_order`
 # The model takes any length. Told of none, lm-eval would cut prompts to 2,048 tokens.
 ANY_LENGTH = 1 << 20
 # The keys that have the same name and value as a field of `Architecture`.
 SHARED_KEYS = (
     *("vocab_size", "qk_norm", "qkv_bias", "encoding", "encoding_options", "builtin_options"),
     *("layer_encodings", "layer_windows", "sinks", "output_gate", "length_scale", "trained_length"),
+    "slope_order",
 )
 
 
@@ -45,6 +46,7 @@ class DecayConfig(PretrainedConfig):
         output_gate: bool = False,
         length_scale: str = "none",
         trained_length: int | None = None,
+        slope_order: str = "standard",
         **others: Any,
     ) -> None:
         if format_version not in range(1, FORMAT_VERSION + 1):
@@ -77,3 +79,4 @@ class DecayConfig(PretrainedConfig):
         self.output_gate = output_gate
         self.length_scale = length_scale
         self.trained_length = trained_length
+        self.slope_order = slope_order

@@ -34,6 +34,7 @@ class Architecture:
     output_gate: bool = False
     length_scale: str = "none"
     trained_length: int | None = None  # None if it is not known, as for an import
+    slope_order: str = "standard"
 
     @property
     def encodings(self) -> list[str]:
@@ -74,7 +75,8 @@ class Architecture:
         )
         sizes = (self.layers, self.width, self.heads, self.kv_heads, self.head_size)
         sections = self.builtin_options if custom else self.encoding_options
-        site = Site(layer, *sizes, heads, kv_heads, dict(sections.get("rope", {})))
+        rope = dict(sections.get("rope", {}))
+        site = Site(layer, *sizes, heads, kv_heads, rope, self.slope_order)
         name = self.encodings[layer]
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(self.seed_for(f"encoding.{layer}"))

@@ -81,16 +81,36 @@ class Rope(Encoding):
         return Encoded(rotate(q), rotate(k))
 
 
-def alibi_slopes(heads: int) -> Tensor:
+def alibi_slopes(heads: int, order: str = "standard") -> Tensor:
     power = 1 << (heads.bit_length() - 1)
     k = torch.arange(1, heads + 1, device="cpu").float()
-    return torch.where(k <= power, -8 * k / power, -4 * (2 * (k - power) - 1) / power).exp2()
+    exponents = torch.where(k <= power, -8 * k / power, -4 * (2 * (k - power) - 1) / power)
+    if order == "standard":
+        return exponents.exp2()
+    logs = exponents.tolist()
+    return exponents.exp2()[[logs.index(x) for x in _balanced(sorted(logs))]]
+
+
+def _balanced(exponents: list[float]) -> list[float]:
+    """Deal log₂ slopes, gentlest first, into equal blocks of like work, and those likewise.
+
+    A head's work grows as 1 / slope. Stored models depend on this order, so it must never change.
+    """
+    count = len(exponents)
+    if count == 1:
+        return exponents
+    parts = next(n for n in range(2, count + 1) if count % n == 0)
+    blocks: list[list[float]] = [[] for _ in range(parts)]
+    for exponent in exponents:
+        unfilled = (block for block in blocks if len(block) < count // parts)
+        min(unfilled, key=lambda block: sum(2**-x for x in block)).append(exponent)
+    return [x for block in blocks for x in _balanced(block)]
 
 
 class Alibi(Encoding):
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self.slopes = Constant(alibi_slopes(site.heads)[site.own_heads, None])
+        self.slopes = Constant(alibi_slopes(site.heads, site.slope_order)[site.own_heads, None])
 
     def forward(self, x: Tensor, q: Tensor, k: Tensor, positions: Tensor) -> Encoded:
         return Encoded(q, k, rate=self.unit_rate(q.device).expand(q.shape[:3]))
@@ -105,7 +125,8 @@ class Fox(Encoding):
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self.forget = Gate(site.width, bias=-alibi_slopes(site.heads).expm1().log())
+        slopes = alibi_slopes(site.heads, site.slope_order)
+        self.forget = Gate(site.width, bias=-slopes.expm1().log())
 
     def forward(self, x: Tensor, q: Tensor, k: Tensor, positions: Tensor) -> Encoded:
         tick = -logsigmoid(self.forget(x, self.site.own_heads))

@@ -54,3 +54,12 @@ def gate_metrics(sums: Tensor, tokens: Tensor) -> dict[str, float]:
         f"gates/layer_{layer}/head_{head}/{GATE_STATISTICS[statistic]}": mean
         for (layer, statistic, head), mean in zip(places, means, strict=True)
     }
+
+
+def imbalance(pairs: Tensor) -> dict[str, float]:
+    """From [data, context, tensor, layers]. In each layer a group waits for its busiest rank."""
+    return {
+        f"imbalance/{name}": (pairs.amax(dim).sum() / pairs.mean(dim).sum()).item()
+        for name, dim in (("tensor", 2), ("context", 1))
+        if pairs.shape[dim] > 1
+    }

@@ -24,6 +24,7 @@ class Site:
     own_kv_heads: slice
     # The keys of `model.rope`, so that `Rope(site, **site.rope)` rotates as an imported model does.
     rope: dict[str, Any] = field(default_factory=dict, hash=False)
+    slope_order: str = "standard"  # `model.slope_order`, which `Alibi` and `Fox` follow
 
 
 class Encoded(NamedTuple):

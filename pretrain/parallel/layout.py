@@ -12,6 +12,14 @@ def check_layout(config: Config) -> None:
     _check_multiple("model.layers", config.model.layers, "parallel.pipeline", parallel.pipeline)
     if context > 1:
         _check_multiple("train.seq_len", train.seq_len, "2 × parallel.context", 2 * context)
+    if parallel.context_method == "all_to_all" and (config.model.kv_heads or 0) % (
+        tensor * context
+    ):
+        raise UserError(
+            f"parallel.context_method=all_to_all gives each rank whole heads, and model.kv_heads "
+            f"({config.model.kv_heads}) is not a multiple of parallel.tensor × context "
+            f"({tensor * context}); use all_gather or ring, which fit any heads"
+        )
     _check_multiple("train.seq_len", train.seq_len, "parallel.tensor × context", tensor * context)
     _check_multiple("train.global_batch", train.global_batch, "parallel.data", parallel.data)
     _check_multiple(

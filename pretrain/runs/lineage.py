@@ -155,9 +155,12 @@ def check_resume(
 def check_parent(
     config: Config, architecture: Architecture, user: UserEncoding | None, parent: Checkpoint
 ) -> None:
-    changes = _changes(*(_model(x, _FREE_ON_INIT) for x in (parent.architecture, architecture)))
+    old = parent.architecture
+    has_slopes = any(x not in BUILTIN_ENCODINGS or parts_of(x).decay for x in old.encodings)
+    free = _FREE_ON_INIT if has_slopes else (*_FREE_ON_INIT, "slope_order")
+    changes = _changes(_model(old, free), _model(architecture, free))
     # Another gain would give the stored γ another meaning.
-    options = changed_options(parent.architecture, architecture)
+    options = changed_options(old, architecture)
     if any(name.endswith((".strength", ".factor")) for name in parent.names()):
         changes += [x for x in options if x.startswith(("model.gape.gain", "model.decay.gain"))]
     wanted = {}

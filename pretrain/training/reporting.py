@@ -81,12 +81,15 @@ def _log_batch(spec: RunSpec, step: int) -> None:
 def _opening_lines(spec: RunSpec, step: int) -> Iterator[str]:
     config, parallel, train = spec.config, spec.config.parallel, spec.config.train
     sizes, model, user = spec.architecture, config.model, spec.user_encoding
+    method = f" ({parallel.context_method})" * (parallel.context > 1)
     yield (
         f"{'Resuming' if step else 'Training'} {sizes.encoding_label} in {config.run_dir}: "
-        f"data {parallel.data} × context {parallel.context} × tensor {parallel.tensor} × pipeline "
-        f"{parallel.pipeline}, ZeRO-{parallel.zero_stage}, {train.dtype}, "
+        f"data {parallel.data} × context {parallel.context}{method} × tensor {parallel.tensor} × "
+        f"pipeline {parallel.pipeline}, ZeRO-{parallel.zero_stage}, {train.dtype}, "
         f"attention backend {spec.backend}"
     )
+    if parallel.context == 1 and parallel.context_method != "ring":
+        yield "parallel.context_method has no effect with parallel.context=1."
     if spec.parent:
         yield f"It starts from {spec.parent.path}."
     counts = spec.mix.counts(train.steps * train.global_batch)
@@ -108,6 +111,8 @@ def _opening_lines(spec: RunSpec, step: int) -> Iterator[str]:
             yield f"model.{section} has no effect on this encoding."
         elif user and not model.parts and "site.rope" not in user.source:
             yield "model.rope has no effect on this encoding, unless it reads site.rope."
+    if model.slope_order != "standard" and not (user or any(x.decay for x in model.parts)):
+        yield "model.slope_order has no effect on this encoding."
     if step >= spec.last_step:
         yield from filter(None, [spec.unsaved_length_scale])
     elif spec.resume and (before := spec.resume.architecture.length_scale) != sizes.length_scale:

@@ -12,7 +12,7 @@ from torch import Tensor
 from pretrain.data.batches import MicroBatch
 from pretrain.data.loader import DataLoader, RingSharder
 from pretrain.errors import UserError
-from pretrain.model.counters import gate_metrics
+from pretrain.model.counters import gate_metrics, imbalance
 from pretrain.model.loss import IGNORED
 from pretrain.model.transformer import Transformer
 from pretrain.model.weights import initialise, shards
@@ -100,11 +100,15 @@ class Trainer:
         return torch.zeros(2, dtype=torch.float64, device=self.device)
 
     def _reduce_metrics(self, own_loss: Tensor) -> tuple[float, list[float], dict[str, float]]:
-        counters = self.model.counters
+        counters, parallel = self.model.counters, self.spec.config.parallel
         memory = own_loss.new_zeros(dist.get_world_size())
         memory[dist.get_rank()] = _peak_memory(self.device)
+        pairs = own_loss.new_zeros(
+            parallel.data, parallel.context, parallel.tensor, len(counters.pairs)
+        )
+        pairs[self.data_rank, self.ring.rank(), self.model.tensor_group.rank()] = counters.pairs
         own = {"losses": own_loss, "memory": memory}
-        own |= {"pairs": counters.pairs, "negative": counters.negative_gates}
+        own |= {"pairs": pairs, "negative": counters.negative_gates}
         if counters.watch_gates:
             own |= {"gate_sums": counters.gate_sums, "gate_tokens": counters.gate_tokens}
         totals = all_reduce_sums(own)
@@ -114,12 +118,12 @@ class Trainer:
                 f"step {self.step}; pass it through softplus, exp or relu"
             )
         loss, z_loss = totals["losses"].tolist()
-        metrics = {"memory_gb": totals["memory"].max().item() / 1e9}
+        metrics = {"memory_gb": totals["memory"].max().item() / 1e9} | imbalance(totals["pairs"])
         if self.spec.config.train.z_loss:
             metrics["z_loss"] = z_loss
         if counters.watch_gates:
             metrics |= gate_metrics(totals["gate_sums"], totals["gate_tokens"])
-        return loss, totals["pairs"].tolist(), metrics
+        return loss, totals["pairs"].sum((0, 1, 2)).tolist(), metrics
 
     def _context_metrics(self, context: Tensor) -> dict[str, float]:
         tokens, seen = context.tolist()

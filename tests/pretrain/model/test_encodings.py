@@ -1,5 +1,6 @@
 """Each encoding against its formula, written out."""
 
+import dataclasses
 import math
 from dataclasses import replace
 
@@ -36,6 +37,37 @@ def test_alibi_slopes():
     assert alibi_slopes(8).tolist() == [2.0**-k for k in range(1, 9)]
     expected = [2.0**-k for k in (1, 2, 3, 4, 5, 6, 7, 8, 0.5, 1.5, 2.5, 3.5)]
     assert alibi_slopes(12).tolist() == pytest.approx(expected)
+
+
+def test_balanced_slopes_are_the_same_slopes_in_an_order_that_never_changes():
+    for heads in range(1, 130):
+        assert torch.equal(*(alibi_slopes(heads, x).sort()[0] for x in ("standard", "balanced")))
+    assert (-2 * alibi_slopes(12, "balanced").log2()).round().tolist() == [
+        16,
+        2,
+        1,
+        5,
+        4,
+        3,
+        14,
+        7,
+        6,
+        12,
+        10,
+        8,
+    ]
+    order = (-4 * alibi_slopes(32, "balanced").log2()).round().tolist()
+    assert order[:16] == [32, 2, 7, 6, 26, 11, 19, 15, 29, 3, 22, 10, 27, 14, 23, 18]
+    assert order[16:] == [31, 1, 9, 8, 25, 16, 24, 17, 30, 4, 13, 12, 28, 5, 21, 20]
+
+
+@pytest.mark.parametrize("name", ["alibi+qdecay", "fox", "rope+alibi"])
+def test_each_decay_starts_at_the_slopes_of_its_sites_order(name):
+    site = dataclasses.replace(SITE, slope_order="balanced")
+    _, *inputs = build(name)
+    _, _, rate, _, tick = builtin_encoding(name, site, OPTIONS)(*inputs, POSITIONS)
+    found = rate if tick is None else rate * tick
+    assert found[0, :, 0].tolist() == pytest.approx([2**-8, 2**-2, 2**-6, 2**-4])
 
 
 @pytest.mark.parametrize(("name", "pairs"), [("rope", 4), ("p-rope", 3), ("nope", 0)])

@@ -23,13 +23,14 @@ from tests.pretrain.small_runs import (
 GATED = ("alibi+qdecay", "fox+qdecay", "rope+gape", USER_ENCODING)
 MODELS = [*([f"model.encoding={name}"] for name in GATED), HYBRID]
 TWELVE_HEADS = ("model.heads=12", "model.kv_heads=4", "train.z_loss=1e-2")
+BALANCED = "model.slope_order=balanced"
 
 
 def configs(data, folder, *overrides):
     """Between them, they have tied and untied embeddings, with and without biases."""
     return [
         small_config(
-            data, folder / str(index), *keys, *TWELVE_HEADS,
+            data, folder / str(index), *keys, *TWELVE_HEADS, BALANCED,
             f"model.tie_embeddings={index < 2}", f"model.qkv_bias={index % 2 == 1}", *overrides,
         )
         for index, keys in enumerate(MODELS)
@@ -65,8 +66,10 @@ def one_process(data, tmp_path_factory):
 )
 def test_layout_matches_one_process(data, tmp_path, one_process, layout):
     results = in_layout(metrics_of, configs(data, tmp_path, *layout_keys(layout)))
+    split = {f"imbalance/{name}" for name in ("tensor", "context") if f"{name}=" in layout}
     for found, expected in zip(results, one_process, strict=True):
         assert_same_curve(found, expected)
+        assert {name for name in found[0] if name.startswith("imbalance/")} == split
 
 
 def test_tensor_parallelism_where_zero_pads_its_partitions(data, tmp_path):
