@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
-from decay_attention import operators
+from decay_attention import all_to_all, operators
 
 _FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
 _COPIES = {"_to_copy", "copy_"}
@@ -32,6 +32,7 @@ _SENT: dict[str, Callable[[int], float]] = {
     "allreduce_": lambda n: 2 * (n - 1) / n,
     "allgather_": lambda n: (n - 1) / n,
     "_allgather_base_": lambda n: (n - 1) / n,
+    "alltoall_base_": lambda n: (n - 1) / n,
     "_reduce_scatter_base_": lambda n: n - 1,
 }
 
@@ -77,7 +78,9 @@ class Counting(TorchDispatchMode):
         name, kwargs = op.overloadpacket.__name__, kwargs or {}
         if op.namespace == operators.__package__:
             with self._inside():  # its real body, where `meta` would take its fake
-                return getattr(operators, name)(*args, **kwargs)
+                return getattr(all_to_all if name == "exchange" else operators, name)(
+                    *args, **kwargs
+                )
         with self._inside():  # in a body, composite operations arrive whole
             if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                 return result

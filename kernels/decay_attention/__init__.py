@@ -1,4 +1,4 @@
-"""Causal attention with a learned decay, on one device or around a ring.
+"""Causal attention with a learned decay, on one device or split across many.
 
     logit[i, j] = scale · q_i·k_j − rate_i · exposure_j · (clock_i − clock_j)
 

@@ -84,6 +84,11 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     return contextlib.nullcontext()
 
 
+def group_named(name: str) -> dist.ProcessGroup:
+    """Operators take a process group by its name."""
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
 def with_clock(inputs: Inputs, ring: dist.ProcessGroup | None = None) -> Inputs:
     """Fill in the default clock, which is the position."""
     if inputs.rate is None or inputs.clock is not None:

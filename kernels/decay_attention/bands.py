@@ -8,7 +8,7 @@ cannot be go to our own kernels.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,9 +22,10 @@ from .block import (
     Segments,
     Upstream,
     add_into,
+    cut,
     merge_into,
+    pairs_between,
 )
-from .ring import cut
 
 
 class _Band(NamedTuple):
@@ -70,6 +71,16 @@ def banded_backward(
     gradients = kernel(band.block, band.left, upstream, block.queries.q.dtype)  # the sum widens
     add_into(totals._replace(q=totals.q[:, :, band.rows]), gradients)
     return totals
+
+
+def band_pairs(queries: Any, keys: Any, causal: bool, left: int | None) -> Any:
+    """`pairs_between`, less those before the band."""
+    pairs = pairs_between(queries, keys, causal)
+    if left is None:
+        return pairs
+    behind = (keys > left) * (keys - left - 1)  # the keys that the last query does not see
+    rows = behind.minimum(queries) if isinstance(behind, Tensor) else min(behind, queries)
+    return pairs - pairs_between(rows, behind, True)
 
 
 def segments_of(block: Block) -> Segments:
@@ -134,17 +145,13 @@ def _hop_band(block: Block, seen: int, queries: list[range], keys: list[range]) 
         return None
     m = min(seen, chunk if _gap(queries) else block.queries.q.shape[2])
     segments = segments_of(block)
-    key_offsets = segments.key_offsets
-    if _gap(keys) and seen > chunk:  # the band would run on into the early chunk
-        key_offsets = key_offsets.clone()
-        key_offsets[1::3].clamp_(min=_middles(block))
     # One `left` serves all rows only if they have as many queries, so later documents' stay in.
     kept, strangers = cut(block.queries, slice(m)), None
     if kept.doc is not None and block.keys.doc is not None and not segments.whole:
         strangers = (kept.doc != block.keys.doc[:, -1:])[:, None]
     # The band's open right side becomes as wide as the longest key, and must span the queries.
     longest_key = max(m, block.keys.k.shape[2])
-    segments = Segments(_whole_rows(block, m), key_offsets, m, longest_key, False)
+    segments = Segments(_whole_rows(block, m), segments.key_offsets, m, longest_key, False)
     return _Band(block._replace(queries=kept, segments=segments), seen - m, slice(m), strangers)
 
 

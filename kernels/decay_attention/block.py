@@ -10,6 +10,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+# Where a block's queries and its keys lie in the whole sequence.
+Chunks = tuple[list[range], list[range]]
+
 
 class Queries(NamedTuple):
     q: Tensor  # [batch, heads, m, d]
@@ -47,7 +50,7 @@ class Block(NamedTuple):
     cutoff: float  # ln(n / tolerance), with n the whole sequence; inf prunes nothing by decay
     window: int | None = None  # a key is seen if position_i − position_j < window
     segments: Segments | None = None
-    chunks: tuple[list[range], list[range]] | None = None  # in a ring: see `hop_chunks`
+    chunks: Chunks | None = None  # in a ring, whose blocks have gaps
 
 
 class Partial(NamedTuple):
@@ -108,6 +111,13 @@ def laid_out_like(model: Tensor, x: Tensor) -> Tensor:
     if x.dtype == model.dtype and all(size == 1 or a == b for size, a, b in strides):
         return x
     return torch.empty_like(model, device=x.device).copy_(x)
+
+
+def cut(fields: Any, tokens: slice) -> Any:
+    """Slice a named tuple's tensors along the sequence: dimension 1 of a 2-D tensor, else 2."""
+    return fields._make(
+        None if x is None else x[:, tokens] if x.ndim == 2 else x[:, :, tokens] for x in fields
+    )
 
 
 def for_heads(tensor: Tensor, heads: int) -> Tensor:

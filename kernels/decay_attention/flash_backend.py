@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from . import triton_backend
-from .bands import banded_backward, banded_forward
-from .block import Block, Gradients, Partial, Upstream, pairs_between
+from .bands import band_pairs, banded_backward, banded_forward
+from .block import Block, Gradients, Partial, Upstream
 
 # flash-attn needs the number of documents on the host, and counting them would stall the device.
 # So it always gets this many from each row, some empty, and Triton computes any after them.
@@ -38,14 +38,14 @@ def _forward(block: Block, left: int | None, dtype: torch.dtype) -> tuple[Partia
     rest = None
     if block.queries.doc is None and block.segments is None:
         out, lse, *_ = flash._flash_attn_forward(q, k, v, **options)
-        pairs = torch.full((batch,), _pairs(m, n, block.causal, left), device=q.device)
+        pairs = torch.full((batch,), band_pairs(m, n, block.causal, left), device=q.device)
     else:
         segments, rest = _segments(block)
         packed = (x.flatten(0, 1) for x in (q, k, v))
         out, lse, *_ = flash._flash_attn_varlen_forward(*packed, **segments, **options)
         out, lse = out.unflatten(0, (batch, m)), lse.unflatten(1, (batch, m)).transpose(0, 1)
         rows, columns = (segments[name].diff().long() for name in ("cu_seqlens_q", "cu_seqlens_k"))
-        pairs = _pairs(rows, columns, block.causal, left).clamp(min=0).view(batch, -1).sum(1)
+        pairs = band_pairs(rows, columns, block.causal, left).clamp(min=0).view(batch, -1).sum(1)
 
     out, pairs = out.transpose(1, 2).to(dtype), pairs[:, None].expand(-1, heads)
     lse = lse.masked_fill(lse == math.inf, -math.inf)  # flash-attn marks an empty row with +inf
@@ -82,16 +82,6 @@ def _backward(block: Block, left: int | None, upstream: Upstream, dtype: torch.d
     if rest is not None:
         triton_backend.backward(rest, upstream, gradients, dtype)
     return gradients
-
-
-def _pairs(queries: Any, keys: Any, causal: bool, left: int | None) -> Any:
-    """`pairs_between`, less those before the band."""
-    pairs = pairs_between(queries, keys, causal)
-    if left is None:
-        return pairs
-    behind = (keys > left) * (keys - left - 1)  # the keys that the last query does not see
-    rows = behind.minimum(queries) if isinstance(behind, Tensor) else min(behind, queries)
-    return pairs - pairs_between(rows, behind, True)
 
 
 def _options(block: Block, left: int | None) -> dict[str, Any]:

@@ -24,8 +24,10 @@ from .arguments import (
 from .backends import choose_backend
 from .block import Block, block_reach, key_norms
 from .boundaries import Boundaries
+from .method import Attended
+from .method_table import METHODS, ONE_DEVICE, check_method
 from .one_query import one_query_attention
-from .operators import Attended, forward_operator, with_kept_forward
+from .operators import forward_operator, with_kept_forward
 from .reference import reference_attention
 
 Group = dist.ProcessGroup | None
@@ -36,7 +38,7 @@ class Stats(NamedTuple):
 
     lse: Tensor  # [batch, heads, m], the sink included; with no sink, −inf on an empty row
     reach: Tensor  # [batch, heads, m]: keys past this exposure · (clock_i − clock_j) may be pruned
-    pairs: Tensor  # [batch, heads]: query-key pairs computed in the forward pass, masked ones too
+    pairs: Tensor  # [batch, heads]: pairs that this rank's forward pass computed, masked ones too
 
 
 @overload
@@ -114,6 +116,7 @@ def ring_attention(  # type: ignore[misc]  # the overloads spell out only what s
     v: Tensor,
     group: Group = None,
     *,
+    method: str = "ring",
     rate: Tensor | None = None,
     exposure: Tensor | None = None,
     clock: Tensor | None = None,
@@ -130,15 +133,20 @@ def ring_attention(  # type: ignore[misc]  # the overloads spell out only what s
 
     Every tensor is this rank's `zigzag_split` along the sequence, and so is the result. `clock`
     and `doc_ids` hold the whole sequence's values; `zigzag_cumsum` makes a clock from shards.
-    `sinks` is the same on every rank, and its gradient is the part from this rank's queries.
+    `sinks` is the same on every rank, and its gradient is this rank's part of the sum.
+
+    `method` is ring, all_gather or all_to_all, and changes only what is sent and who computes
+    what. all_to_all needs kv_heads to be a multiple of the group's size.
     """
     inputs = Inputs(q, k, v, rate, exposure, clock, doc_ids, key_mask, sinks)
     if dist.get_world_size(group) == 1:
+        check_method(method, kv_heads=1, size=1)
         options: dict[str, Any] = {"scale": scale, "tolerance": tolerance, "backend": backend}
         return attention(**inputs._asdict(), **options, window=window, return_stats=return_stats)  # type: ignore[call-overload]
     inputs, ring = checked(inputs, tolerance), dist.group.WORLD if group is None else group
     window = checked_window(window)
-    result = _attend(inputs, ring, window, scale, tolerance, _choose(inputs, window, backend))
+    name = _choose(inputs, window, backend)
+    result = _attend(inputs, ring, window, scale, tolerance, name, method)
     return (
         (result.out, _stats(inputs, ring, scale, tolerance, result)) if return_stats else result.out
     )
@@ -148,6 +156,7 @@ def attend(
     inputs: Inputs,
     *,
     ring: Group = None,
+    method: str = "ring",
     window: int | None = None,
     tolerance: float = 1e-5,
     backend: str = "auto",
@@ -156,13 +165,14 @@ def attend(
 ) -> Attended:
     """The trainer's way in, which pays for no `Stats.reach`. A `ring` of None is no ring.
 
-    `boundaries` must describe `inputs.doc_ids`. `kept` is an earlier result for the same inputs:
-    the forward pass then does not run again, and only the backward pass is attached to it.
+    `boundaries` must describe `inputs.doc_ids`, for the same `method`. `kept` is an earlier result
+    of the same call: the forward pass then does not run again, and only the backward pass is
+    attached to it.
     """
     inputs, window = checked(inputs, tolerance), checked_window(window)
     name = _choose(inputs, window, backend, bounded=boundaries is not None)
     ring = None if ring is None or ring.size() == 1 else ring
-    return _attend(inputs, ring, window, None, tolerance, name, boundaries, kept)
+    return _attend(inputs, ring, window, None, tolerance, name, method, boundaries, kept)
 
 
 def _choose(inputs: Inputs, window: int | None, backend: str, **facts: bool) -> str:
@@ -185,10 +195,12 @@ def _attend(
     scale: float | None,
     tolerance: float,
     backend: str,
+    method: str = "ring",
     boundaries: Boundaries | None = None,
     kept: Attended | None = None,
 ) -> Attended:
     q, m, n = inputs.q, inputs.q.shape[2], inputs.k.shape[2]
+    check_method(method, inputs.k.shape[1], 1 if ring is None else ring.size())
     if ring is not None and (m != n or m % 2):
         raise ValueError(f"zigzag shards of q and k have the same, even length; got {m} and {n}")
     if backend == "reference":
@@ -202,12 +214,15 @@ def _attend(
         # An operator would give a tangent of 0, with no error.
         raise NotImplementedError("only backend='reference' has forward-mode derivatives")
     documents = boundaries if boundaries is not None and backend == "varlen" else (None, None)
-    ring_name = None if ring is None else ring.group_name
-    scale = None if scale is None else float(scale)
-    arguments = (*inputs, *documents, window, scale, tolerance, backend, ring_name)
-    if kept is None:
-        return Attended(*forward_operator(*arguments))
-    return with_kept_forward(kept, *arguments)
+    settings = (*documents, window, None if scale is None else float(scale), tolerance, backend)
+
+    def operator(inputs: Inputs, group: Group, kept: Attended | None) -> Attended:
+        arguments = (*inputs, *settings, None if group is None else group.group_name, method)
+        if kept is None:
+            return Attended(*forward_operator(*arguments))
+        return with_kept_forward(kept, *arguments)
+
+    return (ONE_DEVICE if ring is None else METHODS[method]).attend(operator, inputs, ring, kept)
 
 
 def _has_tangent(x: Tensor | None) -> bool:

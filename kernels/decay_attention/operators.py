@@ -4,8 +4,7 @@
 for a result that a call does not have.
 """
 
-import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,6 +15,7 @@ from .arguments import (
     causal_block,
     check_values,
     cutoff_of,
+    group_named,
     scale_of,
     with_clock,
     without_autocast,
@@ -32,36 +32,26 @@ from .block import (
     working_dtype,
 )
 from .boundaries import Boundaries
-from .ring import ring_backward, ring_forward
+from .method import NAMESPACE, Attended, Documents, Method
+from .method_table import METHODS, ONE_DEVICE
 
-# An exported model has a copy of this file, which must not replace the installed operators.
-_NAMESPACE = re.sub(r"\W", "_", __package__ or "", flags=re.ASCII)
 _TENSORS = 11  # `forward` takes this many first
 _DIFFERENTIABLE = (0, 1, 2, 3, 4, 5, 8)  # q, k, v, rate, exposure, clock and sinks
-
-
-class Attended(NamedTuple):
-    out: Tensor
-    lse: Tensor
-    distance: Tensor  # as in `Partial`
-    pairs: Tensor
 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, rate: Tensor | None, exposure: Tensor | None,
     clock: Tensor | None, doc_ids: Tensor | None, key_mask: Tensor | None, sinks: Tensor | None,
     offsets: Tensor | None, sizes: Tensor | None, window: int | None,
-    scale: float | None, tolerance: float, backend: str, ring: str | None,
+    scale: float | None, tolerance: float, backend: str, ring: str | None, method: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """`offsets` and `sizes` are `Boundaries`, and `ring` is a process group's name."""
     inputs = Inputs(q, k, v, rate, exposure, clock, doc_ids, key_mask, sinks)
     check_values(inputs)
-    block, group, boundaries = _call(inputs, offsets, sizes, window, scale, tolerance, ring)
+    block, group = _call(inputs, window, scale, tolerance, ring)
+    split, documents = _split(ring, method), _documents(offsets, sizes)
     with without_autocast(q.device):
-        if group is None:
-            result, pairs = load_backend(backend).forward(block, None, q.dtype)
-        else:
-            result, pairs = ring_forward(load_backend(backend), block, group, boundaries)
+        result, pairs = split.forward(load_backend(backend), block, group, documents)
         if sinks is not None:
             result = add_sinks(result, sinks)
     distance = result.lse.new_empty(0) if result.distance is None else result.distance
@@ -74,17 +64,15 @@ def backward(
     q: Tensor, k: Tensor, v: Tensor, rate: Tensor | None, exposure: Tensor | None,
     clock: Tensor | None, doc_ids: Tensor | None, key_mask: Tensor | None, sinks: Tensor | None,
     offsets: Tensor | None, sizes: Tensor | None, window: int | None,
-    scale: float | None, tolerance: float, backend: str, ring: str | None,
+    scale: float | None, tolerance: float, backend: str, ring: str | None, method: str,
 ) -> list[Tensor]:  # fmt: skip
     """The gradients of q, k and v, and of rate, exposure, clock and sinks where they are given."""
     inputs = Inputs(q, k, v, rate, exposure, clock, doc_ids, key_mask, sinks)
-    block, group, boundaries = _call(inputs, offsets, sizes, window, scale, tolerance, ring)
+    block, group = _call(inputs, window, scale, tolerance, ring)
+    split, documents = _split(ring, method), _documents(offsets, sizes)
     upstream = upstream_of(d_out, Partial(out, lse, None if rate is None else distance))
     with without_autocast(q.device):
-        if group is None:
-            gradients = load_backend(backend).backward(block, upstream, None, q.dtype)
-        else:
-            gradients = ring_backward(load_backend(backend), block, upstream, group, boundaries)
+        gradients = split.backward(load_backend(backend), block, upstream, group, documents)
         d_sinks = None if sinks is None else sinks_backward(sinks, upstream, gradients.rate)
     pairs = zip((inputs[n] for n in _DIFFERENTIABLE), (*_by_input(gradients), d_sinks), strict=True)
     return [
@@ -94,21 +82,21 @@ def backward(
     ]
 
 
-forward_operator = torch.library.custom_op(f"{_NAMESPACE}::forward", forward, mutates_args=())
-backward_operator = torch.library.custom_op(f"{_NAMESPACE}::backward", backward, mutates_args=())
+forward_operator = torch.library.custom_op(f"{NAMESPACE}::forward", forward, mutates_args=())
+backward_operator = torch.library.custom_op(f"{NAMESPACE}::backward", backward, mutates_args=())
 
 
 @forward_operator.register_fake
 def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, rate: Tensor | None, *rest: Any) -> Any:
     lse = q.new_empty(q.shape[:3], dtype=working_dtype(q))
     distance = lse.new_empty(0 if rate is None else lse.shape)
-    out = _blank(q, backend=rest[-2])
+    out = _blank(q, backend=rest[-3])
     return out, lse, distance, q.new_empty(q.shape[:2], dtype=torch.long)
 
 
 @backward_operator.register_fake
 def _backward_shapes(d_out: Tensor, out: Tensor, lse: Tensor, distance: Tensor, *rest: Any) -> Any:
-    return [_blank(rest[n], backend=rest[-2]) for n in _DIFFERENTIABLE if rest[n] is not None]
+    return [_blank(rest[n], backend=rest[-3]) for n in _DIFFERENTIABLE if rest[n] is not None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -151,24 +139,21 @@ class _KeptForward(torch.autograd.Function):
 
 
 def _call(
-    inputs: Inputs,
-    offsets: Tensor | None,
-    sizes: Tensor | None,
-    window: int | None,
-    scale: float | None,
-    tolerance: float,
-    ring: str | None,
-) -> tuple[Block, dist.ProcessGroup | None, Boundaries | None]:
-    """This rank's own block, its ring, and where the documents lie."""
-    group = None if ring is None else dist.distributed_c10d._resolve_process_group(ring)  # type: ignore[arg-type]
+    inputs: Inputs, window: int | None, scale: float | None, tolerance: float, ring: str | None
+) -> tuple[Block, dist.ProcessGroup | None]:
+    """This rank's own block, and the ranks that share the sequence."""
+    group = None if ring is None else group_named(ring)
     cutoff = cutoff_of(inputs.k.shape[2] * (1 if group is None else group.size()), tolerance)
-    block = causal_block(
-        with_clock(inputs, group), scale_of(inputs.q, scale), cutoff, window, group
-    )
-    if offsets is None or sizes is None:
-        return block, group, None
-    boundaries = Boundaries(offsets, sizes)
-    return block._replace(segments=boundaries.segments(0)), group, boundaries
+    scale = scale_of(inputs.q, scale)
+    return causal_block(with_clock(inputs, group), scale, cutoff, window, group), group
+
+
+def _split(ring: str | None, method: str) -> Method:
+    return ONE_DEVICE if ring is None else METHODS[method]
+
+
+def _documents(offsets: Tensor | None, sizes: Tensor | None) -> Documents:
+    return None if offsets is None or sizes is None else Boundaries(offsets, sizes).segments()
 
 
 def _by_input(gradients: Gradients) -> tuple[Tensor | None, ...]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import backends
-from .bands import banded_backward, banded_forward, segments_of
+from .bands import band_pairs, banded_backward, banded_forward, segments_of
 from .block import Block, Gradients, Partial, Segments, Upstream, laid_out_like, pairs_between
 
 aten = torch.ops.aten
@@ -78,12 +78,18 @@ def _backward(block: Block, left: int | None, upstream: Upstream, dtype: torch.d
 def _pairs(block: Block, segments: Segments, left: int | None) -> Tensor:
     """In parts, with as many for each row."""
     keys = segments.key_offsets.diff().long()
+    if _is_prefix(block):
+        return band_pairs(segments.query_offsets.diff().long(), keys, True, left)
     if block.causal:  # a segment's queries are its keys, so a band counts as its last rows do
         return pairs_between(keys if left is None else keys.clamp(max=left + 1), keys, True)
     if left is None:
         return segments.query_offsets.diff() * keys
     widths = torch.arange(left + 1, left + 1 + segments.longest_query, device=keys.device)
     return widths.minimum(keys[1::3, None])  # all of a row's queries are in its middle segment
+
+
+def _is_prefix(block: Block) -> bool:
+    return block.causal and block.queries.q.shape[2] < block.keys.k.shape[2]
 
 
 def _is_empty(block: Block) -> bool:
@@ -102,8 +108,8 @@ def _layout(segments: Segments) -> tuple[Tensor, Tensor, int, int]:
 
 
 def _suits_cudnn(block: Block, q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Before Hopper it is no faster than FlashAttention."""
-    if backends.architecture(q.device) < 90:
+    """Before Hopper it is no faster than FlashAttention. Its causal mask takes m = n."""
+    if backends.architecture(q.device) < 90 or _is_prefix(block):
         return False
     grouped = q.shape[1] != k.shape[1]
     call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, block.causal, grouped)

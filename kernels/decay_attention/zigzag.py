@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .block import Chunks
+
 
 def zigzag_split(tensor: Tensor, rank: int, size: int, dim: int = -1) -> Tensor:
     """Return one rank's shard of a whole sequence."""
@@ -41,16 +43,45 @@ def hop_tokens(length: int, rank: int, hop: int) -> tuple[slice, slice]:
     return slice(length // 2, None), slice(None)
 
 
-def hop_chunks(length: int, rank: int, size: int, hop: int) -> tuple[list[range], list[range]]:
-    """Where a hop's queries and keys lie in the whole sequence. Hop 0 is a rank's own block."""
+def chunks_of(length: int, rank: int, size: int) -> list[range]:
+    """The positions in a rank's two chunks, if its shard has `length` tokens."""
     half = length // 2
-    queries, keys = (
-        [range(chunk * half, (chunk + 1) * half) for chunk in (owner, 2 * size - 1 - owner)]
-        for owner in (rank, (rank - hop) % size)
-    )
+    return [range(chunk * half, (chunk + 1) * half) for chunk in (rank, 2 * size - 1 - rank)]
+
+
+def hop_chunks(length: int, rank: int, size: int, hop: int, window: int | None = None) -> Chunks:
+    """A hop's queries, and its keys that `window` reaches. Hop 0 is a rank's own block."""
+    queries, keys = chunks_of(length, rank, size), chunks_of(length, (rank - hop) % size, size)
     if hop == 0:
         return queries, keys
-    return (queries, keys[:1]) if hop <= rank else (queries[1:], keys)
+    queries, keys = (queries, keys[:1]) if hop <= rank else (queries[1:], keys)
+    first = 0 if window is None else queries[0].start - window + 1
+    return queries, [range(max(x.start, first), x.stop) for x in keys if x.stop > first]
+
+
+def join_shards(shards: Tensor) -> Tensor:
+    """Put all ranks' [size, batch, shard] or [size, batch, heads, shard, ...] in sequence order."""
+    size, *shape = shards.shape
+    shape[min(2, len(shape) - 1)] *= size
+    whole = shards.new_empty(shape)
+    early, late, own_early, own_late = _halves(whole, shards)
+    early.copy_(own_early)
+    late.copy_(own_late.flip(0))
+    return whole
+
+
+def deal_shards(whole: Tensor, shards: Tensor) -> None:
+    """Undo `join_shards`, into `shards`."""
+    early, late, own_early, own_late = _halves(whole, shards)
+    own_early.copy_(early)
+    own_late.copy_(late.flip(0))
+
+
+def _halves(whole: Tensor, shards: Tensor) -> tuple[Tensor, ...]:
+    """Views of the early and the late chunks of each, with the chunks first."""
+    dim = min(2, whole.ndim - 1)
+    chunks = whole.unflatten(dim, (2 * len(shards), -1)).movedim(dim, 0)
+    return *chunks.chunk(2), *shards.chunk(2, dim + 1)
 
 
 def zigzag_cumsum(shard: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:

@@ -11,6 +11,8 @@ from types import ModuleType
 
 ENTRY = "modeling_decay"
 _ATTENTION = (
+    "all_gather",
+    "all_to_all",
     "arguments",
     "backends",
     "block",
@@ -21,10 +23,14 @@ _ATTENTION = (
     "cpu_strips",
     "cpu_tiles",
     "interface",
+    "messages",
+    "method",
+    "method_table",
     "one_query",
     "operators",
     "reference",
     "ring",
+    "routes",
     "zigzag",
 )
 _ENCODINGS = ("architecture", "builtin_encodings", "encoding", "length_scale", "rope_scaling")

@@ -126,6 +126,12 @@ def check_ring():
         inputs = make_inputs(24, batch=2, decay="none", documents=documents, sinks=True)
         with stand_in():
             assert_ring_matches(inputs, window=window, backend="flash")
+    for method, documents, window in itertools.product(
+        ("all_gather", "all_to_all"), (0, 3), (None, 5)
+    ):
+        inputs = make_inputs(24, batch=2, heads=6, kv_heads=3, decay="none", documents=documents)
+        with stand_in():
+            assert_ring_matches(inputs, window=window, backend="flash", method=method)
 
 
 def test_ring():

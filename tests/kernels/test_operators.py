@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from decay_attention import attention, cpu_backend, interface, ring_attention
 from decay_attention.arguments import Inputs
 from decay_attention.boundaries import Boundaries
+from decay_attention.method_table import METHODS
 
 from ..ranks import on_ranks
 from .cases import DECAYS, FAST, assert_matches, exact, make_inputs, run
@@ -113,10 +114,11 @@ def test_bad_values_are_refused_when_compiled_too():
 
 
 def check_compiled_ring():
-    inputs = make_inputs(80, decay="gape", documents=2)
-    for group in (None, dist.new_group()):
-        layer = compiled(functools.partial(ring_attention, group=group))
+    inputs = make_inputs(80, kv_heads=2, decay="gape", documents=2)
+    for method, group in zip(METHODS, (dist.new_group(), None, None), strict=True):
+        layer = compiled(functools.partial(ring_attention, group=group, method=method))
         assert_matches(run(shard(inputs), layer), shard(exact(inputs)))
+        check_kept(shard(inputs), compiled, ring=dist.group.WORLD, method=method)
     del inputs["d_out"]
     options = {"window": 25, "sinks": torch.ones(2), "return_stats": True}
     call = functools.partial(ring_attention, **shard(inputs), **options)
@@ -130,7 +132,7 @@ def test_a_ring_compiles_whole():
 def opcheck(inputs, backend, boundaries=(None, None), window=None):
     d_out = inputs.pop("d_out")
     tensors = [inputs.get(name) for name in Inputs._fields]
-    rest = (*boundaries, window, None, 1e-5, backend, None)
+    rest = (*boundaries, window, None, 1e-5, backend, None, "ring")
     results = torch.ops.decay_attention.forward(*tensors, *rest)[:3]
     torch.library.opcheck(torch.ops.decay_attention.backward, (d_out, *results, *tensors, *rest))
     for x in tensors:
@@ -168,14 +170,21 @@ def test_autocast_takes_float32_q_and_k_with_a_bfloat16_v(backend):
     assert_matches(results, run(inputs, backend=backend), 0)
 
 
+def check_kept(inputs, wrap, **options):
+    def attend(kept=None, **tensors):
+        given = Inputs(*[tensors.get(x) for x in Inputs._fields])
+        return interface.attend(given, kept=kept, **options)
+
+    expected = run(inputs, lambda **tensors: attend(**tensors).out)
+    kept = attend(**inputs)
+    assert kept.out.shape == inputs["q"].shape
+    with mock.patch.object(cpu_backend, "forward", side_effect=AssertionError):
+        found = run(inputs, wrap(lambda **tensors: attend(kept, **tensors).out))
+        torch.testing.assert_close(attend(kept, **inputs), kept)
+    assert_matches(found, expected, 0)
+
+
 @pytest.mark.parametrize("decay", DECAYS)
 @pytest.mark.parametrize("wrap", [Layer, compiled])
 def test_a_kept_result_gets_its_backward_pass_with_no_forward_pass(decay, wrap):
-    def attend(kept=None, **tensors):
-        return interface.attend(Inputs(*[tensors.get(x) for x in Inputs._fields]), kept=kept)
-
-    inputs = make_inputs(100, decay=decay, documents=2, sinks=decay == "gape")
-    expected, kept = run(inputs), attend(**inputs)
-    with mock.patch.object(cpu_backend, "forward", side_effect=AssertionError):
-        found = run(inputs, wrap(lambda **tensors: attend(kept, **tensors).out))
-    assert_matches(found, expected, 0)
+    check_kept(make_inputs(100, decay=decay, documents=2, sinks=decay == "gape"), wrap)

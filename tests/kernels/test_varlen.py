@@ -6,6 +6,7 @@ test_gpu.py has the real kernels.
 
 import collections
 import contextlib
+import itertools
 from unittest import mock
 
 import pytest
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 from decay_attention import backends, bands, interface
 from decay_attention.arguments import Inputs
 from decay_attention.boundaries import Boundaries
+from decay_attention.method_table import METHODS
 
 from ..ranks import on_ranks
 from .cases import WINDOWS, assert_matches, exact, make_inputs, run
@@ -48,6 +50,7 @@ def flash_backward(d_out, q, k, v, out, lse, *rest, scale, **window):
 
 def cudnn_forward(q, k, v, bias, with_lse, dropout=0.0, causal=False, *, scale):
     assert bias is None and with_lse
+    assert not causal or q.shape[2] == k.shape[2]  # its mask starts at the first key
     vectors = (x.transpose(1, 2) for x in (q, k, v))
     options = options_of(dropout, causal, scale)
     out, lse, *_ = dense_forward(*vectors, return_softmax=False, **options)
@@ -90,15 +93,15 @@ def stand_ins():
         yield calls
 
 
-def attended(doc_ids, ring=None, pairs=None):
+def attended(doc_ids, ring=None, pairs=None, method="ring"):
     """`attention`, as the trainer calls it."""
     rank, size = (0, 1) if ring is None else (ring.rank(), ring.size())
-    boundaries = Boundaries.of(doc_ids, rank, size)
+    boundaries = Boundaries.of(doc_ids, rank, size, method)
 
     def function(window=None, **tensors):
         inputs = Inputs._make(map(tensors.get, Inputs._fields))
-        documents = boundaries.to(inputs.q.device)
-        result = interface.attend(inputs, ring=ring, window=window, boundaries=documents)
+        options = {"method": method, "boundaries": boundaries.to(inputs.q.device)}
+        result = interface.attend(inputs, ring=ring, window=window, **options)
         if pairs is not None:
             pairs.append(result.pairs)
         return result.out
@@ -112,7 +115,8 @@ def visible_pairs(doc_ids, window=None):
 
 
 def packed(n, documents, **options):
-    inputs = make_inputs(n, heads=4, kv_heads=2, decay="none", documents=documents, **options)
+    options = {"heads": 4, "kv_heads": 2} | options
+    inputs = make_inputs(n, decay="none", documents=documents, **options)
     inputs.setdefault("doc_ids", torch.zeros(len(inputs["q"]), n, dtype=torch.long))
     for name in "qkv":  # tokens outermost, as the trainer has them
         inputs[name] = inputs[name].permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3)
@@ -152,17 +156,21 @@ def test_it_serves_the_plain_calls_that_sdpa_cannot(window, sinks, kernel):
 
 def check_ring():
     group = dist.group.WORLD
-    for seed, documents in enumerate((0, 1, 2, 9, 120)):
-        inputs, pairs = packed(120, documents, batch=1 + seed % 3, seed=seed), []
-        expected = shard(exact(inputs))
+    for method, (seed, documents) in itertools.product(METHODS, enumerate((0, 1, 2, 9, 120))):
+        inputs = packed(120, documents, batch=1 + seed % 3, heads=6, kv_heads=3, seed=seed)
+        expected, pairs = shard(exact(inputs)), []
         with stand_ins() as calls:
-            assert_matches(run(shard(inputs), attended(inputs["doc_ids"], group, pairs)), expected)
+            function = attended(inputs["doc_ids"], group, pairs, method)
+            assert_matches(run(shard(inputs), function), expected)
         dist.all_reduce(pairs[0])
         assert (pairs[0] == visible_pairs(inputs["doc_ids"])).all()
-        if documents == 0:
-            assert calls == {cudnn_forward: 3, cudnn_backward: 3}
+        if documents == 0 and method != "all_gather":
+            assert calls == dict.fromkeys(
+                (cudnn_forward, cudnn_backward), 3 if method == "ring" else 1
+            )
         if documents == 120:  # no document reaches another rank, so no hop runs a kernel
-            assert calls == {flash_forward: 1, flash_backward: 1}
+            blocks = 2 if method == "all_gather" else 1
+            assert calls == {flash_forward: blocks, flash_backward: blocks}
 
 
 def test_ring():
@@ -171,18 +179,23 @@ def test_ring():
 
 def check_every_window():
     chunk, group = 3, dist.group.WORLD
-    n = 2 * chunk * group.size()
+    n, heads = 2 * chunk * group.size(), {"heads": 4, "kv_heads": group.size()}
+    cases = itertools.product(range(1, n + 1), METHODS, (0, 2))
     with stand_ins(), mock.patch.object(bands, "_fallback", wraps=bands._fallback) as fallback:
-        for window in range(1, n + 1):
-            for documents in (0, 2):
-                inputs = packed(n, documents, batch=2, sinks=window % 2, seed=window)
-                pairs = []
-                assert_ring_matches(inputs, attended(inputs["doc_ids"], group, pairs), window)
-                if window <= 2 * chunk + 1:
-                    fallback.assert_not_called()
-                    dist.all_reduce(pairs[0])
-                    extra = pairs[0] - visible_pairs(inputs["doc_ids"], window)
-                    assert (extra >= 0 if documents else extra == 0).all()
+        for window, method, documents in cases:
+            if method != "ring" and window % 3 != documents:  # they have no gaps to cut around
+                continue
+            inputs, pairs = (
+                packed(n, documents, batch=2, sinks=window % 2, seed=window, **heads),
+                [],
+            )
+            fallback.reset_mock()
+            assert_ring_matches(inputs, attended(inputs["doc_ids"], group, pairs, method), window)
+            if window <= 2 * chunk + 1 or method != "ring":
+                fallback.assert_not_called()
+                dist.all_reduce(pairs[0])
+                extra = pairs[0] - visible_pairs(inputs["doc_ids"], window)
+                assert (extra >= 0 if documents and method == "ring" else extra == 0).all()
 
 
 @pytest.mark.parametrize("size", [2, 4])

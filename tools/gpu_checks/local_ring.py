@@ -1,5 +1,6 @@
 """A whole ring on one device: the real code of every hop, with queues in place of NCCL."""
 
+import itertools
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from bench_attention import TOLERANCE
 from torch import Tensor
 
-from decay_attention import operators, ring, zigzag_split
+from decay_attention import operators, routes, zigzag_split
 from decay_attention.arguments import Inputs
 from decay_attention.boundaries import Boundaries
 
@@ -36,7 +37,7 @@ class LocalRing:
     ) -> None:
         self._window = window
         self._size, self._backend, self._turn = size, backend, threading.Lock()
-        self._inboxes: dict[tuple[int, int], SimpleQueue[Tensor | None]] = {}
+        self._inboxes: dict[tuple[int, ...], SimpleQueue[Tensor | None]] = {}
         self._shards = [[self._shard(x, rank) for x in (d_out, *inputs)] for rank in range(size)]
         self._boundaries: list[Any] = [(None, None)] * size
         if backend == "varlen":
@@ -48,10 +49,10 @@ class LocalRing:
     def __call__(self) -> list[Tensor]:
         """The output and the gradients, with the ranks' shards end to end; the sinks' is summed."""
         ranks = range(self._size)
-        tags = (ring._KEYS_TAG, ring._GRADIENTS_TAG)
-        self._inboxes = {(rank, tag): SimpleQueue() for rank in ranks for tag in tags}
+        tags = (routes._KEYS_TAG, routes._GRADIENTS_TAG)
+        self._inboxes = {link: SimpleQueue() for link in itertools.product(ranks, ranks, tags)}
         with (
-            mock.patch.object(ring, "_pass_on", self._pass_on),
+            mock.patch.object(routes, "_transfer", self._transfer),
             mock.patch.object(dist.distributed_c10d, "_resolve_process_group", self._member),
             ThreadPoolExecutor(self._size) as threads,
         ):
@@ -82,18 +83,24 @@ class LocalRing:
 
     def _run_rank(self, rank: int) -> list[Tensor]:
         d_out, *inputs = self._shards[rank]
-        settings = (self._window, None, TOLERANCE, self._backend, str(rank))
+        settings = (self._window, None, TOLERANCE, self._backend, str(rank), "ring")
         arguments = (*inputs, *self._boundaries[rank], *settings)
         with self._turn:
             out, lse, distance, _ = operators.forward(*arguments)
             return [out, *operators.backward(d_out, out, lse, distance, *arguments)]
 
-    def _pass_on(self, message: Tensor, group: _Member, tag: int) -> Callable[[], Tensor]:
-        self._inboxes[(group.rank() + 1) % self._size, tag].put(message.clone())
+    def _transfer(
+        self, message: Tensor | None, room: Tensor | None, group: _Member, shift: int, tag: int
+    ) -> Callable[[], Tensor | None]:
+        rank = group.rank()
+        if message is not None:
+            self._inboxes[rank, (rank + shift) % self._size, tag].put(message.clone())
 
-        def wait() -> Tensor:
+        def wait() -> Tensor | None:
+            if room is None:
+                return None
             self._turn.release()
-            received = self._inboxes[group.rank(), tag].get()
+            received = self._inboxes[(rank - shift) % self._size, rank, tag].get()
             self._turn.acquire()
             if received is None:
                 raise RuntimeError("another rank has failed")
