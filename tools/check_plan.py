@@ -32,6 +32,8 @@ RUNS = [
     f"{MANY_TOKENS} train.micro_batch=24 train.recompute=keep_attention",
     f"{MANY_TOKENS} train.micro_batch=24 parallel.tensor=2 model.encoding=rope+gape",
     f"{MANY_TOKENS} train.micro_batch=24 parallel.context=2",
+    f"{MANY_TOKENS} train.micro_batch=24 parallel.context=2 parallel.context_method=all_gather",
+    f"{MANY_TOKENS} train.micro_batch=24 parallel.context=2 parallel.context_method=all_to_all",
 ]
 SHARED = "train.steps=3 checkpoint.every=1 validation.sequences=0 tracking.uri=off"
 

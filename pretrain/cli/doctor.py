@@ -3,7 +3,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pretrain.doctor.finding import Finding
-from pretrain.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as in data.path=DIR")
     parser.add_argument(
-        "--site", metavar="FILE", help="check this site's Slurm cluster instead of this machine"
+        "--site", metavar="FILE", help="check this Slurm cluster, and run 20 steps of CONFIG on it"
     )
 
 
@@ -28,20 +27,20 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _findings(options: argparse.Namespace) -> Iterator[tuple[str, Finding]]:
-    words = [options.config, *options.overrides] if options.config else []
+    from pretrain.runs.loading import load_config
+
+    words = given = [options.config, *options.overrides] if options.config else []
+    if not words or ("=" in words[0] and not Path(words[0]).is_file()):
+        words = ["tiny", *words]
+    config = load_config(words[0], words[1:])
     if options.site:
         from pretrain.cluster.site import load_site
         from pretrain.cluster.site_check import check_site
 
-        if words:
-            raise UserError("--site checks a cluster and takes no CONFIG; run the two apart")
-        yield from (("site", finding) for finding in check_site(load_site(options.site)))
+        findings = check_site(load_site(options.site), config if given else None)
+        yield from (("site", finding) for finding in findings)
         return
 
     from pretrain.doctor.checks import CHECKS, examine
-    from pretrain.runs.loading import load_config
 
-    if not words or ("=" in words[0] and not Path(words[0]).is_file()):
-        words.insert(0, "tiny")
-    config = load_config(words[0], words[1:])
     yield from ((name, finding) for name in CHECKS for finding in examine(config, name))

@@ -1,4 +1,5 @@
 import argparse
+from pathlib import Path
 
 from pretrain.cli.arguments import add_config, positive
 
@@ -16,6 +17,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--vocab-size", type=positive(int), help="default: that of the data, or of data.tokenizer"
     )
+    parser.add_argument(
+        "--gpu-check", type=Path, metavar="DIR", help="take FLOP/s from tools/gpu_check.py's output"
+    )
+    parser.add_argument(
+        "--pairs", type=Path, metavar="RUN", help="take the pairs computed from a run's last steps"
+    )
+    parser.add_argument(
+        "--bandwidth",
+        type=positive(float),
+        nargs=2,
+        metavar=("INSIDE", "BETWEEN"),
+        help="GB/s for each GPU, inside a node of eight and between nodes (default: 200 25)",
+    )
 
 
 def run(options: argparse.Namespace) -> None:
@@ -23,8 +37,18 @@ def run(options: argparse.Namespace) -> None:
 
     config = load_config(options.config, options.overrides)
 
-    from pretrain.planning.formatting import describe
+    from pretrain.planning.formatting import describe, describe_basis, describe_layouts
+    from pretrain.planning.pairs import measured_share
     from pretrain.planning.plan import make_plan
+    from pretrain.planning.rates import Rates, read_gpu_check
 
-    plan, gpus = make_plan(config, options.vocab_size), options.gpus or config.parallel.ranks
-    print(*describe(plan, gpus, options.gpu_memory * 1e9), sep="\n")
+    check = read_gpu_check(options.gpu_check) if options.gpu_check else None
+    rates = Rates(**check.rates) if check else Rates()
+    if links := options.bandwidth:
+        rates = rates._replace(inside=links[0] * 1e9, between=links[1] * 1e9)
+    share = measured_share(options.pairs, config) if options.pairs else None
+    plan = make_plan(config, options.vocab_size)
+    estimator = plan.estimator(rates, share)
+    print(*describe(plan, estimator, describe_basis(rates, check, options.pairs)), sep="\n")
+    gpus, limit = options.gpus or config.parallel.ranks, options.gpu_memory * 1e9
+    print(*describe_layouts(estimator.fitting_layouts(config, gpus, limit), gpus, limit), sep="\n")

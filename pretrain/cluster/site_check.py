@@ -1,6 +1,7 @@
-"""`pretrain doctor --site`: a short job on two nodes, before anyone spends an allocation."""
+"""`pretrain doctor --site`: a job on two nodes, then a config's first steps in its own layout."""
 
 import json
+import math
 import shutil
 import statistics
 import sys
@@ -11,51 +12,97 @@ from pathlib import Path
 
 from data_prep import builtin
 from data_prep.prepare import prepare
+from pretrain.config import Config
+from pretrain.doctor import pace
 from pretrain.doctor.finding import Finding
 from pretrain.runs.loading import load_config
 from pretrain.runs.metrics import read_metrics
+from pretrain.training.preflight import preflight
 from slurm_helpers import commands
+from slurm_helpers.job import Job
 from slurm_helpers.journal import log_tail, read_journals
 from slurm_helpers.script import render
 
-from .freezing import write_archive
+from .freezing import CONFIG, freeze_config, write_archive
 from .jobs import slurm_job
-from .site import SiteProfile
+from .site import SiteProfile, seconds
 from .stages import Stage
 
 _FINDINGS = "findings.json"
+_BRIEF = {"retries": 0, "save_seconds": 30}
+_MINUTES = 20  # to start, compile and save
+_SLACK = 5  # times the planned steps
 
 
-def check_site(site: SiteProfile) -> Iterator[Finding]:
-    """It works in a new folder under the current one, which the nodes must see."""
+def check_site(site: SiteProfile, config: Config | None = None) -> Iterator[Finding]:
+    """It works in a new folder under the current one, which the nodes must see.
+
+    The folder stays after a failure, for the logs.
+    """
     folder = Path(tempfile.mkdtemp(prefix="pretrain-doctor-", dir=Path.cwd()))
-    short = {"least_nodes": 2, "retries": 0, "time": "20", "save_seconds": 30}
-    stage = Stage("doctor", [str(folder)], folder / _FINDINGS, False, folder, needs="ranks")
-    ranks, job_id = 2 * max(1, site.gpus_per_node), None
+    failed = False
     try:
-        prepare([builtin.PYTHON], folder / "data")
-        archive = write_archive(folder, {})
-        job = slurm_job(stage, site.model_copy(update=short), ranks, archive, [folder], __name__)
-        job_id = commands.submit(render(job))
-        print(f"Waiting for job {job_id}, with {ranks} ranks on 2 nodes.", file=sys.stderr)
+        trial = config and pace.trial_of(config, folder / "trial")
+        if trial:  # before anything is queued
+            preflight(trial, for_gpu=site.gpus_per_node > 0)
+        for finding in _check_links(site, folder):
+            failed |= finding.level == "FAIL"
+            yield finding
+        for finding in _try_layout(site, folder, trial) if trial and not failed else ():
+            failed |= finding.level == "FAIL"
+            yield finding
+    finally:
+        if not failed:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _check_links(site: SiteProfile, folder: Path) -> Iterator[Finding]:
+    site = site.model_copy(update=_BRIEF | {"least_nodes": 2, "time": str(_MINUTES)})
+    stage = Stage("doctor", [str(folder)], folder / _FINDINGS, False, folder, needs="ranks")
+    ranks = 2 * max(1, site.gpus_per_node)
+    prepare([builtin.PYTHON], folder / "data")
+    job = slurm_job(stage, site, ranks, write_archive(folder, {}), [folder], __name__)
+    failure = _run(job, f"{ranks} ranks on 2 nodes")
+    findings = json.loads(stage.output.read_bytes()) if stage.output.exists() else []
+    yield from map(Finding._make, findings)
+    yield from filter(None, [failure])
+
+
+def _try_layout(site: SiteProfile, folder: Path, trial: Config) -> Iterator[Finding]:
+    # A short limit gets a job started sooner. CPUs have no estimate to go by.
+    minutes = 2 * _MINUTES + math.ceil(_SLACK * pace.STEPS * pace.planned_seconds(trial) / 60)
+    if site.gpus_per_node and (not site.time or 60 * minutes < seconds(site.time)):
+        site = site.model_copy(update={"time": str(minutes)})
+    site = site.model_copy(update=_BRIEF)
+    stage = Stage("trial", ["train", CONFIG], trial.run_dir, False, folder, needs="ranks")
+    folders = [folder, *filter(None, [trial.init_from])]
+    folders += [source.path for source in trial.data.named_sources().values()]
+    archive, ranks = write_archive(folder, freeze_config(trial).files), trial.parallel.ranks
+    job = slurm_job(stage, site, ranks, archive, folders)
+    if failure := _run(job, f"your layout of {ranks} ranks"):
+        yield failure
+    else:
+        yield from pace.beside_the_plan(trial, on_gpus=site.gpus_per_node > 0)
+
+
+def _run(job: Job, description: str) -> Finding | None:
+    """Queue it and wait. None if it completed."""
+    job_id = commands.submit(render(job))
+    try:
+        print(f"Waiting for job {job_id}, with {description}.", file=sys.stderr)
         while any(queued.id == job_id for queued in commands.queue()):
             time.sleep(2)
     except BaseException:
-        commands.cancel([job_id] if job_id else [])
-        shutil.rmtree(folder, ignore_errors=True)
+        commands.cancel([job_id])
         raise
-
-    findings = json.loads(stage.output.read_bytes()) if stage.output.exists() else []
-    yield from map(Finding._make, findings)
     journals = read_journals(job.files, job_id)
     if not journals:
         remedy = "run this from a folder that the compute nodes can write to"
-        yield Finding("FAIL", f"job {job_id} ended without writing to {folder}", remedy)
-    elif journals[0].event != "completed":
+        return Finding("FAIL", f"job {job_id} ended without writing to {job.files.parent}", remedy)
+    if journals[0].event != "completed":
         lines = "\n".join(log_tail(journals[0].log)[-8:])
-        yield Finding("FAIL", f"job {job_id} failed:\n{lines}", f"see {journals[0].log}")
-    else:
-        shutil.rmtree(folder)
+        return Finding("FAIL", f"job {job_id} failed:\n{lines}", f"see {journals[0].log}")
+    return None
 
 
 def _examine(folder: Path) -> Iterator[Finding]:

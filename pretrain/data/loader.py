@@ -28,13 +28,15 @@ class RingSharder:
 
     def __init__(self, config: Config, rank: int, backend: str) -> None:
         self._place, self._bounded = (rank, config.parallel.context), "varlen" in backend
+        self._method = config.parallel.context_method
         self._columns = zigzag_positions(config.train.seq_len, *self._place).numpy()
 
     def shard(self, whole: Batch) -> MicroBatch:
         # In numpy: torch would start a second pool of threads beside the training's.
         shards = [torch.from_numpy(x.numpy().take(self._columns, 1)) for x in whole]
-        boundaries = Boundaries.of(whole.doc_ids, *self._place) if self._bounded else None
-        return MicroBatch._make([*shards, boundaries])
+        if not self._bounded:
+            return MicroBatch._make([*shards, None])
+        return MicroBatch._make([*shards, Boundaries.of(whole.doc_ids, *self._place, self._method)])
 
 
 class DataLoader:

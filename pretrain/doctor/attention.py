@@ -53,16 +53,17 @@ def check(config: Config) -> Iterator[Finding]:
 
 
 def random_inputs(
-    dtype: torch.dtype, size: int, device: str, tokens: int = _TOKENS
+    dtype: torch.dtype, size: int, device: str, tokens: int = _TOKENS, kv_heads: int = 2
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Grouped heads with every gate, and rates from none to enough for pruning."""
     generator = torch.Generator().manual_seed(0)
     q, k, v, d_out = (
-        torch.randn(1, heads, tokens, size, generator=generator).to(device, dtype)
-        for heads in (4, 2, 2, 4)
+        torch.randn(1, group * kv_heads, tokens, size, generator=generator).to(device, dtype)
+        for group in (2, 1, 1, 2)
     )
     rate, exposure, tick = (
-        torch.rand(1, heads, tokens, generator=generator).to(device) for heads in (4, 2, 4)
+        torch.rand(1, group * kv_heads, tokens, generator=generator).to(device)
+        for group in (2, 1, 2)
     )
     gates = {"rate": (rate - 0.2).relu(), "exposure": exposure, "clock": tick.double().cumsum(-1)}
     return {"q": q, "k": k, "v": v} | gates, d_out

@@ -1,19 +1,20 @@
-"""Whether ranks can reach each other, and compute attention around a ring."""
+"""Whether ranks can reach each other, and split a sequence's attention by each method."""
 
+import functools
 import json
 import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 import torch.distributed as dist
 
 from decay_attention import attention, ring_attention, zigzag_split
 from pretrain.config import Config
-from pretrain.config.training import ParallelConfig
+from pretrain.config.training import ContextMethod, ParallelConfig
 from pretrain.errors import RankError
 from pretrain.parallel.failure import Failure, explain
 from pretrain.parallel.launch import serve_rank, start_ranks
@@ -40,7 +41,7 @@ def check(_: Config) -> Iterator[Finding]:
 def examine_ranks(device: torch.device) -> list[Finding]:
     """All ranks of a job call this."""
     check_devices(Channel(ParallelConfig()), device)  # a run needs gloo on GPUs too
-    return [_all_reduce(device), _ring(device)]
+    return [_all_reduce(device), *_context_methods(device)]
 
 
 def _all_reduce(device: torch.device) -> Finding:
@@ -62,35 +63,40 @@ def _all_reduce(device: torch.device) -> Finding:
     return Finding("ok", f"{tried}: {bandwidth / 1e9:.2f} GB/s of bus bandwidth")
 
 
-def _ring(device: torch.device) -> Finding:
+def _context_methods(device: torch.device) -> Iterator[Finding]:
+    """Against one device, in float64."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     dtype = "bfloat16" if device.type == "cuda" else "float32"
-    inputs, d_out = random_inputs(getattr(torch, dtype), 64, device.type, tokens=2 * 37 * ranks)
+    tokens = 2 * 37 * ranks
+    inputs, d_out = random_inputs(getattr(torch, dtype), 64, device.type, tokens, kv_heads=ranks)
+    doc_ids = (torch.arange(tokens, device=device) >= 50).long()[None]
 
     def results(function: Callable[..., Any], d: torch.Tensor, **leaves: torch.Tensor) -> list[Any]:
         out = function(**{name: x.requires_grad_() for name, x in leaves.items()})
         return [out.detach(), *torch.autograd.grad(out, list(leaves.values()), d)]
 
     def shard(whole: torch.Tensor) -> torch.Tensor:
-        return zigzag_split(whole.detach(), rank, ranks, dim=2)
+        return zigzag_split(whole.detach(), rank, ranks, dim=min(2, whole.ndim - 1))
 
-    found = results(
-        lambda **x: ring_attention(group=dist.group.WORLD, **x),
-        shard(d_out),
-        **{name: shard(x) for name, x in inputs.items()},
-    )
     expected = results(
-        lambda **x: attention(backend="reference", **x),
+        functools.partial(attention, doc_ids=doc_ids, backend="reference"),
         d_out.double(),
         **{name: x.double() for name, x in inputs.items()},
     )
-    errors = [(x - shard(y)).norm() / shard(y).norm() for x, y in zip(found, expected, strict=True)]
-    error = torch.stack(errors).nan_to_num(torch.inf).max()
-    dist.all_reduce(error, dist.ReduceOp.MAX)
-    text = f"a ring of {ranks} in {dtype}: output and gradients off by {error:.0e} at most"
-    if error > TOLERANCE[dtype]:
-        return Finding("FAIL", text, "do not train with parallel.context; please report this")
-    return Finding("ok", text)
+    for method in get_args(ContextMethod):
+        found = results(
+            functools.partial(ring_attention, doc_ids=shard(doc_ids), method=method),
+            shard(d_out),
+            **{name: shard(x) for name, x in inputs.items()},
+        )
+        pairs = zip(found, map(shard, expected), strict=True)
+        error = (
+            torch.stack([(x - y).norm() / y.norm() for x, y in pairs]).nan_to_num(torch.inf).max()
+        )
+        dist.all_reduce(error, dist.ReduceOp.MAX)
+        text = f"{method} over {ranks} ranks in {dtype}: output and gradients off by {error:.0e}"
+        remedy = f"do not train with parallel.context_method={method}; please report this"
+        yield Finding("FAIL", text, remedy) if error > TOLERANCE[dtype] else Finding("ok", text)
 
 
 def _serve(folder: str, rendezvous: str, on_failure: Callable[[Failure], None]) -> None:

@@ -1,6 +1,7 @@
 """The attention module that megatron-core's transformer layer calls."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -47,12 +48,17 @@ class ParallelAttention(nn.Module):
         architecture: Architecture,
         custom: type[Encoding] | None,
         settings: AttentionConfig,
+        method: str,
         counters: Counters,
         **_: Any,
     ) -> None:
         super().__init__()
         self.tensor_group, self.ring = pg_collection.tp, pg_collection.cp
-        self.settings, self.head_size = settings, architecture.head_size
+        self.head_size = architecture.head_size
+        self._attend = functools.partial(
+            attend, ring=self.ring, method=method,
+            tolerance=settings.tolerance, backend=settings.backend,
+        )  # fmt: skip
         rank, ranks = self.tensor_group.rank(), self.tensor_group.size()
         heads = (architecture.heads, architecture.kv_heads, architecture.kv_heads)
         self.qkv_heads = [count // ranks for count in heads]
@@ -117,12 +123,9 @@ class ParallelAttention(nn.Module):
         scale = self.length_scale
         if scale and q.shape[2] * self.ring.size() > scale.trained_length:  # never in training
             q = self._scaled_queries(scale, Encoded(q, k, rate, exposure, tick), inputs, packing)
-        result = attend(
+        result = self._attend(
             inputs._replace(q=q.to(v.dtype), sinks=sinks),
             window=self.window,
-            ring=self.ring,
-            tolerance=self.settings.tolerance,
-            backend=self.settings.backend,
             boundaries=packing.boundaries,
             kept=packing.kept.pop(self.layer) if packing.kept and torch.is_grad_enabled() else None,
         )
@@ -139,10 +142,7 @@ class ParallelAttention(nn.Module):
     ) -> Tensor:
         def log_keys(window: int | None) -> Tensor:
             q, k = blank(inputs.q.to(inputs.v.dtype)), blank(inputs.k)
-            return attend(
-                inputs._replace(q=q, k=k, v=k), window=window, ring=self.ring,
-                tolerance=self.settings.tolerance, backend=self.settings.backend,
-            ).lse  # fmt: skip
+            return self._attend(inputs._replace(q=q, k=k, v=k), window=window).lse
 
         return scale.queries(encoded, packing.positions, log_keys)
 

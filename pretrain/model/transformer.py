@@ -86,6 +86,7 @@ class Transformer(nn.Module):
             architecture=architecture,
             custom=custom,
             settings=settings.attention,
+            method=settings.parallel.context_method,
             counters=self.counters,
         )
         layer = TransformerLayerSubmodules(

@@ -1,19 +1,24 @@
 """A plan, for people to read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from pretrain.config import Config
 from pretrain.planning import disk
 
-from .layouts import Layout, fitting_layouts
+from .layouts import Estimator, Layout
 from .memory import memory
 from .plan import Plan
+from .rates import GpuCheck, Rates
 from .traffic import traffic
 
 _LAYOUTS_SHOWN = 8
+_LONG_WINDOW = 8192  # tokens
+_RATES = {"weights": "weights", "decay": "attention with decay", "dense": "attention without"}
 
 
-def describe(plan: Plan, gpus: int, gpu_bytes: float) -> Iterator[str]:
+def describe(plan: Plan, estimator: Estimator, basis: Iterable[str]) -> Iterator[str]:
+    """`basis` says where the estimator's rates and pairs come from."""
     config, model, train = plan.config, plan.model, plan.config.train
     yield (
         f"Model: {model.parameters:,} parameters, {model.embeddings:,} of them in embeddings and "
@@ -29,6 +34,7 @@ def describe(plan: Plan, gpus: int, gpu_bytes: float) -> Iterator[str]:
         if source.available:
             supply = f"{source.tokens / source.available:,.3g} epochs of {source.available:,}"
         yield f"  {source.name}: {source.share:.1%}, {source.tokens:,.0f} tokens; {supply}"
+    yield from _context(plan)
 
     yield f"\nLayout: {config.parallel.ranks} ranks, {_keys(config)}"
     on_gpu, on_cpu = (memory(model, config, device) for device in ("cuda", "cpu"))
@@ -39,6 +45,8 @@ def describe(plan: Plan, gpus: int, gpu_bytes: float) -> Iterator[str]:
     yield f"  Beside a GPU, a save pins {_bytes(on_cpu.saving)} or more of host memory a rank."
     sent = ", ".join(f"{x} {_bytes(y)}" for x, y in traffic(model, config)._asdict().items())
     yield f"\nSent by a rank in a step (estimate): {sent}"
+    yield from _time(plan, estimator)
+    yield from (f"  {line}" for line in basis)
 
     one, end = disk.checkpoint(model, config), disk.all_checkpoints(model, config)
     yield f"\nDisk: a checkpoint is {_bytes(one.size)} in {one.files:,} files."
@@ -48,18 +56,82 @@ def describe(plan: Plan, gpus: int, gpu_bytes: float) -> Iterator[str]:
             files = source.dataset.manifest.files()
             size = _bytes(sum(file.size for file in files))
             yield f"  {source.name} is {size} in {len(files) + 1:,} files."
-    yield from _layouts(fitting_layouts(model, config, gpus, gpu_bytes), gpus, gpu_bytes)
 
 
-def _layouts(layouts: list[Layout], gpus: int, gpu_bytes: float) -> Iterator[str]:
+def _context(plan: Plan) -> Iterator[str]:
+    length, contexts = plan.config.train.seq_len, plan.contexts
+    is_long = length >= _LONG_WINDOW
+    if contexts is None:
+        yield "  Until the data is prepared, each sequence is taken to be one document."
+        if is_long:
+            yield "  Web pages would give far less context; prepare the data to see how much."
+        return
+    each = ", ".join(f"{name} {x:,.0f}" for name, x in contexts.by_source.items())
+    yield (
+        f"  Mean context: {contexts.mean:,.0f} tokens{f' ({each})' * (len(plan.sources) > 1)}, in "
+        f"the first {len(contexts.keys):,} sequences. One document would give {length // 2:,}."
+    )
+    if is_long and contexts.mean < length / 8:
+        yield (
+            f"  Warning: windows of {length:,} tokens are filled with short documents, which teach "
+            f"no long context. Add a source with min_length: {length // 4}, or lower train.seq_len."
+        )
+
+
+def _time(plan: Plan, estimator: Estimator) -> Iterator[str]:
+    config, train = plan.config, plan.config.train
+    time = estimator.assess(config).time
+    hours = train.steps * time.total / 3600
+    yield (
+        f"\nTime (estimate): {_seconds(time.total)} a step, "
+        f"{train.global_batch * train.seq_len / time.total:,.0f} tokens/s; {_figure(hours)} hours, "
+        f"{_figure(hours * config.parallel.ranks)} GPU-hours."
+    )
+    parts = (f"{name} {x / time.total:.0%}" for name, x in time._asdict().items() if x > 0)
+    yield f"  Of a step: {', '.join(parts)}."
+    pairs = estimator.pairs
+    yield f"  Attention computes {pairs.share:.1%} of the causal triangle."
+    if pairs.share < 0.99 * (most := pairs.unpruned_share):
+        slowest = plan.estimator(estimator.rates, most).assess(config).time.total
+        yield f"  If decay pruned nothing: {most:.1%}, and {_seconds(slowest)} a step."
+    if config.parallel.context > 1:
+        layouts = estimator.methods(config)
+        methods = (
+            f"{x.config.parallel.context_method} {_seconds(x.time.total)} in {_bytes(x.memory)}"
+            for x in layouts
+        )
+        yield f"  By parallel.context_method, the likely fastest first: {', '.join(methods)}."
+
+
+def describe_basis(rates: Rates, check: GpuCheck | None, run: Path | None) -> Iterator[str]:
+    yield (
+        f"The pairs are as {run} measured them."
+        if run
+        else "Gates are at their first values. Trained ones may reach further: give --pairs RUN."
+    )
+    measured = check.rates if check else {}
+    flops = (
+        f"{_figure(getattr(rates, name) / 1e12)} for {text} "
+        f"({'measured' if name in measured else 'assumed'})"
+        for name, text in _RATES.items()
+    )
+    yield f"TFLOP/s: {', '.join(flops)}."
+    if check and check.small:
+        yield "Warning: that check ran on a CPU at tiny sizes, and says nothing about a GPU."
+    inside, between = (_figure(x / 1e9) for x in (rates.inside, rates.between))
+    yield f"GB/s for each GPU: {inside} inside a node of eight, {between} between nodes."
+
+
+def describe_layouts(layouts: list[Layout], gpus: int, gpu_bytes: float) -> Iterator[str]:
     machine = f"{gpus} × {_bytes(gpu_bytes)}"
     if not layouts:
         yield f"\nNo layout fits {machine} (estimate). Try more --gpus, or another global_batch."
         return
     yield f"\n{len(layouts)} layouts fit {machine}. The likely fastest first (estimates):"
-    yield f"  {'memory':>9}{'sent':>10}{'idle':>6}  keys"
-    for config, held, sent, idle, _ in layouts[:_LAYOUTS_SHOWN]:
-        yield f"  {_bytes(held):>9}{_bytes(sum(sent)):>10}{idle:6.0%}  {_keys(config)}"
+    yield f"  {'step':>9}{'memory':>10}{'idle':>6}  keys"
+    for config, held, time in layouts[:_LAYOUTS_SHOWN]:
+        idle = time.idle / time.total
+        yield f"  {_seconds(time.total):>9}{_bytes(held):>10}{idle:6.0%}  {_keys(config)}"
 
 
 def _keys(config: Config) -> str:
@@ -67,10 +139,19 @@ def _keys(config: Config) -> str:
     parallel = config.parallel.model_dump(include={"data", "tensor", "context", "pipeline"})
     keys = [f"parallel.{name}={size}" for name, size in parallel.items()]
     keys += [
+        f"parallel.context_method={config.parallel.context_method}",
         f"parallel.zero={config.parallel.zero_stage}",
         f"train.micro_batch={config.micro_batch}",
     ]
     return " ".join([*keys, f"train.recompute={str(config.train.recompute).lower()}"])
+
+
+def _seconds(seconds: float) -> str:
+    return f"{_figure(seconds)} s" if seconds >= 0.1 else f"{_figure(1000 * seconds)} ms"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _bytes(size: float) -> str:

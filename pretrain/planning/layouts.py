@@ -1,93 +1,82 @@
-"""Search the layouts of a number of GPUs for those that fit."""
+"""Search the layouts of a number of GPUs for those that fit, and rank them by time."""
 
 import itertools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, get_args
 
 from pretrain.config import Config
+from pretrain.config.training import ContextMethod
 from pretrain.errors import UserError
 from pretrain.parallel.layout import check_layout
 
 from .memory import memory
+from .pairs import Pairs
+from .rates import NODE, Rates
 from .sizes import ModelSizes
-from .traffic import Traffic, traffic
-
-NODE = 8  # GPUs
-# Round figures that we assume for an H100. They only put layouts in order.
-_FLOPS, _INSIDE_A_NODE, _BETWEEN_NODES = 400e12, 200e9, 25e9
+from .timing import StepTime, step_time
 
 
 class Layout(NamedTuple):
     config: Config
     memory: float
-    traffic: Traffic
-    idle: float  # the share of a step that a pipeline stage waits
-    cost: float
+    time: StepTime
 
 
-def fitting_layouts(model: ModelSizes, config: Config, gpus: int, limit: float) -> list[Layout]:
-    """The cheapest way to run each split of `gpus` within `limit` bytes, cheapest first."""
-    found = []
-    for split in _splits(gpus):
-        layouts = [_assess(model, variant) for variant in _variants(config, split)]
-        if fitting := [layout for layout in layouts if layout.memory <= limit]:
-            found.append(min(fitting, key=lambda layout: layout.cost))
-    return sorted(found, key=lambda layout: layout.cost)
+class Estimator(NamedTuple):
+    model: ModelSizes
+    pairs: Pairs
+    rates: Rates
+
+    def assess(self, config: Config) -> Layout:
+        held = memory(self.model, config, "cuda").total
+        return Layout(config, held, step_time(self.model, config, self.pairs, self.rates))
+
+    def methods(self, config: Config) -> list[Layout]:
+        """The config's own layout, with each context method that its heads allow."""
+        variants = (_variant(config, {"context_method": x}, {}) for x in get_args(ContextMethod))
+        return _fastest_first(map(self.assess, filter(None, variants)))
+
+    def fitting_layouts(self, config: Config, gpus: int, limit: float) -> list[Layout]:
+        """The fastest way to run each split of `gpus`, by each method, within `limit` bytes."""
+        found = []
+        for split in _splits(gpus):
+            layouts = map(self.assess, _variants(config, split))
+            found += _fastest_first(x for x in layouts if x.memory <= limit)[:1]
+        return _fastest_first(found)
 
 
-def step_flops(model: ModelSizes, config: Config) -> float:
-    """As `mfu` counts them: the whole causal triangle, and no recompute."""
-    sizes, train = model.sizes, config.train
-    weights = sizes.layers * model.layer_split + sizes.vocab_size * sizes.width
-    return (
-        6 * train.global_batch * train.seq_len * (weights + sizes.layers * model.q * train.seq_len)
-    )
+def _fastest_first(layouts: Iterable[Layout]) -> list[Layout]:
+    return sorted(layouts, key=lambda layout: layout.time.total)
 
 
-def _recomputed_flops(model: ModelSizes, config: Config) -> float:
-    train = config.train
-    layer = model.layer_split * bool(train.recompute)
-    layer += model.q * train.seq_len * (train.recompute is True)
-    return 2 * train.global_batch * train.seq_len * model.sizes.layers * layer
-
-
-def _splits(gpus: int) -> Iterator[dict[str, int]]:
+def _splits(gpus: int) -> Iterator[dict[str, Any]]:
     divisors = [n for n in range(1, gpus + 1) if gpus % n == 0]
     for tensor in (n for n in divisors if n <= NODE):
         for context, pipeline in itertools.product(divisors, repeat=2):
             data, rest = divmod(gpus, tensor * context * pipeline)
-            if not rest:
-                yield {"data": data, "tensor": tensor, "context": context, "pipeline": pipeline}
+            split = {"data": data, "tensor": tensor, "context": context, "pipeline": pipeline}
+            for method in () if rest else get_args(ContextMethod) if context > 1 else ("ring",):
+                yield split | {"context_method": method}
 
 
-def _variants(config: Config, split: dict[str, int]) -> Iterator[Config]:
+def _variants(config: Config, split: dict[str, Any]) -> Iterator[Config]:
     recomputes = (False, "keep_attention", True)
     for zero, recompute, micro_batch in itertools.product((2, 1, 3), recomputes, (None, 1)):
         train = {"recompute": recompute, "micro_batch": micro_batch}
-        variant = config.model_copy(
-            update={
-                "parallel": config.parallel.model_copy(update=split | {"zero": zero}),
-                "train": config.train.model_copy(update=train),
-            }
-        )
-        try:
-            check_layout(variant)
-        except UserError:
-            continue
-        yield variant
+        if variant := _variant(config, split | {"zero": zero}, train):
+            yield variant
 
 
-def _assess(model: ModelSizes, config: Config) -> Layout:
-    parallel, sent = config.parallel, traffic(model, config)
-    idle = (parallel.pipeline - 1) / (config.micro_batches + parallel.pipeline - 1)
-    work = (step_flops(model, config) + _recomputed_flops(model, config)) / parallel.ranks
-    # Ranks are numbered by tensor, context, data, then pipeline: a group spans those before it.
-    spans = itertools.accumulate(
-        (parallel.tensor, parallel.context, parallel.data, parallel.pipeline), lambda a, b: a * b
+def _variant(config: Config, parallel: dict[str, Any], train: dict[str, Any]) -> Config | None:
+    """None if it could not run."""
+    variant = config.model_copy(
+        update={
+            "parallel": config.parallel.model_copy(update=parallel),
+            "train": config.train.model_copy(update=train),
+        }
     )
-    sending = sum(
-        size / (_INSIDE_A_NODE if span <= NODE else _BETWEEN_NODES)
-        for size, span in zip(sent, spans, strict=True)
-    )
-    cost = (work / _FLOPS + sending) / (1 - idle)
-    return Layout(config, memory(model, config, "cuda").total, sent, idle, cost)
+    try:
+        check_layout(variant)
+    except UserError:
+        return None
+    return variant

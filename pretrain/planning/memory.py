@@ -1,5 +1,6 @@
 """The peak memory of the fullest rank. tools/check_plan.py checks it against CPU runs."""
 
+import statistics
 from typing import NamedTuple
 
 from pretrain.config import Config
@@ -57,8 +58,11 @@ def _activations(model: ModelSizes, config: Config, stage: PipelineStage, device
     norm = size + (0 if fused else 4 if size == 4 else 8)
     layer = 2 * stream * (norm + size) + size * sizes.width * (tensor > 1)
     layer += size * (q + 2 * kv) + sizes.qk_norm * (q + kv) * (norm - size)
-    layer += model.encoding(tensor, config.micro_batch).kept + (2 + sizes.output_gate) * size * q
+    layer += statistics.fmean(x.kept for x in model.encodings(tensor, config.micro_batch))
+    layer += (2 + sizes.output_gate) * size * q
     layer += size * sizes.mlp_width / tensor * (3 if fused else 5)
+    if config.parallel.context > 1 and config.parallel.context_method == "all_to_all":
+        layer += size * kv  # v as it arrived; q and k replace their shards
     if config.train.recompute:
         between = size * stream
         if config.train.recompute == "keep_attention":  # its output, and two floats a row
@@ -67,11 +71,21 @@ def _activations(model: ModelSizes, config: Config, stage: PipelineStage, device
     else:
         kept = stage.passes_in_flight * stage.layers * layer
 
-    # The backward pass of attention works in float32, and the ring holds the next hop's keys.
-    working = stage.tokens * 4 * (6 * q + 6 * kv * (2 if config.parallel.context > 1 else 1))
+    # The backward pass of attention works in float32.
+    working = stage.tokens * (4 * 6 * (q + kv) + _visiting(config, kv, size))
     if stage.last:
         logits = min(stage.tokens, chunk_tokens(stage.rows, device)) * stage.rows
         table = 0 if config.train.only_gates else (8 + size) * stage.table
         loss = 4 * stage.tokens * size * sizes.width + (2 * size + 4 * (not fused)) * logits + table
         working = max(working, loss)
     return stage.tokens * kept + working
+
+
+def _visiting(config: Config, kv: float, size: int) -> float:
+    """Bytes for each of a rank's own tokens, of other ranks' keys and their gradients."""
+    ranks, method = config.parallel.context, config.parallel.context_method
+    if ranks == 1 or method == "all_to_all":
+        return 0
+    if method == "ring":  # this hop's and the next one's
+        return 4 * 6 * kv
+    return ranks * 2 * kv * (size + 2 * 4)  # the gradients twice: as computed, and as sent

@@ -12,6 +12,10 @@ from pretrain.model.from_config import architecture_from
 from pretrain.runs.lineage import find_start
 from pretrain.training.preflight import check_config
 
+from .contexts import Contexts, one_document, sampled
+from .layouts import Estimator
+from .pairs import Pairs
+from .rates import Rates
 from .sizes import ModelSizes
 
 # The presets' tokenizer, so that they can be planned at once and offline.
@@ -32,6 +36,12 @@ class Plan(NamedTuple):
     vocabulary_from: str
     tokens: int
     sources: list[SourcePlan]
+    contexts: Contexts | None  # None until all the data is prepared
+
+    def estimator(self, rates: Rates, share: float | None = None) -> Estimator:
+        """`share` is that of the pairs, if a run has measured it."""
+        contexts = self.contexts or one_document(self.config)
+        return Estimator(self.model, Pairs(self.model, self.config, contexts, share), rates)
 
 
 def make_plan(config: Config, vocab_size: int | None = None) -> Plan:
@@ -47,7 +57,8 @@ def make_plan(config: Config, vocab_size: int | None = None) -> Plan:
         sources.append(SourcePlan(name, share, share * tokens, dataset, available))
     size, origin = (vocab_size, "--vocab-size") if vocab_size else _vocabulary(config, sources)
     model = ModelSizes(config, architecture_from(config, size), user.cls if user else None)
-    return Plan(config, model, origin, tokens, sources)
+    ready = sources and all(x.dataset and (x.available or not x.share) for x in sources)
+    return Plan(config, model, origin, tokens, sources, sampled(config) if ready else None)
 
 
 def _vocabulary(config: Config, sources: list[SourcePlan]) -> tuple[int, str]:

@@ -1,14 +1,14 @@
 """Count a model's parameters, and those of one rank, without building it."""
 
 import functools
-import statistics
 from typing import NamedTuple
 
 import torch
 
+from decay_attention.block import for_heads
 from pretrain.config import Config
 from pretrain.model.architecture import Architecture
-from pretrain.model.encoding import Encoding
+from pretrain.model.encoding import Encoded, Encoding
 from pretrain.model.weights import vocabulary_rows
 from pretrain.training.optimizer import choose_optimizer
 
@@ -35,13 +35,13 @@ class ModelSizes:
         self.parameters = self.embeddings + layers + self.gates + sizes.width
         self.trained = self.gates if config.train.only_gates else self.parameters
         self.optimizer_states = len(choose_optimizer(config.train).states)  # floats a parameter
-        self.encoding = functools.cache(self._try_encoding)
+        self.encodings = functools.cache(self._try_encodings)
 
-    def _try_encoding(self, tensor: int, batch: int) -> "EncodingCost":
-        """The mean over the layers of a pattern."""
-        layers = range(len(self.sizes.layer_encodings) or 1)
-        costs = [self._try_layer(layer, tensor, batch) for layer in layers]
-        return EncodingCost._make(map(statistics.fmean, zip(*costs, strict=True)))
+    def _try_encodings(self, tensor: int, batch: int) -> list["EncodingCost"]:
+        """Each layer's. The first of a pattern stand for the rest."""
+        period = len(self.sizes.layer_encodings) or 1
+        costs = [self._try_layer(layer, tensor, batch) for layer in range(period)]
+        return costs * (self.sizes.layers // period)
 
     def _try_layer(self, layer: int, tensor: int, batch: int) -> "EncodingCost":
         """Watch autograd on a few tokens: that serves a user's encoding as well as ours."""
@@ -68,15 +68,25 @@ class ModelSizes:
             bytes_at.pop(counted.untyped_storage().data_ptr(), None)
         return EncodingCost(
             sum(bytes_at.values()) / (_TRIAL_TOKENS * batch),
-            *(gate is not None for gate in (encoded.rate, encoded.exposure, encoded.tick)),
+            _decay_by_head(encoded),
+            encoded.exposure is not None,
+            encoded.tick is not None,
         )
+
+
+def _decay_by_head(encoded: Encoded) -> tuple[float, ...]:
+    _, _, rate, exposure, tick = encoded
+    if rate is None:
+        return ()
+    gates = (for_heads(x, rate.shape[1]) for x in (rate, exposure, tick) if x is not None)
+    return tuple(torch.stack([x.float().mean((0, 2)) for x in gates]).prod(0).tolist())
 
 
 class EncodingCost(NamedTuple):
     kept: float  # bytes a token that stay for the backward pass, q and k among them
-    rate: float  # each is the share of the layers that have one
-    exposure: float
-    clock: float
+    decay: tuple[float, ...]  # nats a token, by head, at the first gates; empty with no rate
+    exposure: bool
+    clock: bool
 
 
 class PipelineStage:
@@ -86,6 +96,7 @@ class PipelineStage:
         sizes, parallel = model.sizes, config.parallel
         self.first, self.last = index == 0, index == parallel.pipeline - 1
         self.layers = sizes.layers // parallel.pipeline
+        self.own_layers = range(index * self.layers, (index + 1) * self.layers)
         self.replicas = parallel.data * parallel.context
         self.tokens = config.micro_batch * config.train.seq_len // parallel.context  # in a pass
         # The schedule starts a backward pass once the last stage has had its first forward pass.

@@ -1,10 +1,12 @@
 """The bytes that a rank sends in one step, if each collective goes around a ring."""
 
+from collections import Counter
 from typing import NamedTuple
 
+from decay_attention.ring import tokens_sent
 from pretrain.config import Config
 
-from .sizes import ModelSizes, PipelineStage, pipeline_stages
+from .sizes import EncodingCost, ModelSizes, PipelineStage, pipeline_stages
 
 
 class Traffic(NamedTuple):
@@ -15,13 +17,12 @@ class Traffic(NamedTuple):
 
 
 def traffic(model: ModelSizes, config: Config) -> Traffic:
-    """Of the rank that sends most."""
-    return max(
-        (_of_stage(model, config, stage) for stage in pipeline_stages(model, config)), key=sum
-    )
+    """Of the rank that sends most. Under a window, that is not at an end of the zigzag."""
+    middle = (config.parallel.context - 1) // 2
+    return max((sent_by(model, config, x, middle) for x in pipeline_stages(model, config)), key=sum)
 
 
-def _of_stage(model: ModelSizes, config: Config, stage: PipelineStage) -> Traffic:
+def sent_by(model: ModelSizes, config: Config, stage: PipelineStage, context_rank: int) -> Traffic:
     parallel, recompute = config.parallel, bool(config.train.recompute)
     tokens = stage.tokens * config.micro_batches
     stream = tokens * model.sizes.width * model.itemsize
@@ -35,22 +36,51 @@ def _of_stage(model: ModelSizes, config: Config, stage: PipelineStage) -> Traffi
     pipeline = (2 - stage.first - stage.last) * stream / parallel.tensor
     if model.sizes.tie_embeddings and stage.first != stage.last and not config.train.only_gates:
         pipeline += 4 * stage.table
-    ring = tokens * stage.layers * _ring(model, config)
-    return Traffic(tensor, ring, _zero(model, config, stage), pipeline)
+    context = _context(model, config, stage, context_rank) if parallel.context > 1 else 0
+    return Traffic(tensor, context, _zero(model, config, stage), pipeline)
 
 
-def _ring(model: ModelSizes, config: Config) -> float:
-    """For a token and a layer. Keys go round in each pass, and their gradients follow once."""
-    tensor, size = config.parallel.tensor, config.parallel.context
-    if size == 1:
-        return 0
-    encoding = model.encoding(tensor, 1)
-    exposure = encoding.exposure * model.sizes.kv_heads / tensor
-    clock = encoding.clock * model.sizes.heads / tensor
-    vectors = 2 * model.kv / tensor
-    keys = model.itemsize * vectors + 4 * exposure + 8 * (clock or encoding.rate) + 8
+def _context(model: ModelSizes, config: Config, stage: PipelineStage, rank: int) -> float:
+    parallel, encodings = config.parallel, model.encodings(config.parallel.tensor, 1)
+    size, method = parallel.context, parallel.context_method
+    shard, total = config.train.seq_len // size, 0.0
+    kinds = Counter((encodings[n], model.sizes.window(n)) for n in stage.own_layers)
+    for (encoding, window), layers in kinds.items():
+        if method == "all_to_all":
+            sent = shard * _for_heads(model, config, encoding)
+        else:
+            keys = tokens_sent(shard, rank, size, window if method == "ring" else None)
+            sent = keys * _for_a_key(model, config, encoding, window)
+        total += layers * sent
+    return total * config.train.global_batch / parallel.data
+
+
+def _for_a_key(
+    model: ModelSizes, config: Config, encoding: EncodingCost, window: int | None
+) -> float:
+    """Bytes for each rank that gets it. It goes in each pass, and its gradients come back once."""
+    vectors, exposure, clock = _values(model, config, encoding)[1:]
+    indices = 1 + bool(window) + bool(encoding.decay and not clock)  # document, position, clock
+    key = model.itemsize * vectors + 4 * exposure + 8 * (clock + indices)
     passes = 3 if config.train.recompute is True else 2
-    return (size - 1) * (passes * keys + 4 * (vectors + exposure + clock))
+    return passes * key + 4 * (vectors + exposure + clock)
+
+
+def _for_heads(model: ModelSizes, config: Config, encoding: EncodingCost) -> float:
+    """Bytes a token. Attention's inputs and its output travel once, and so do their gradients."""
+    heads, vectors, exposure, clock = _values(model, config, encoding)
+    size, queries = config.parallel.context, heads * model.sizes.head_size
+    gates = 4 * (heads * bool(encoding.decay) + exposure) + 8 * clock
+    backward = model.itemsize * (2 * queries + vectors) + gates
+    forward = backward + 4 * heads + 8 * size  # the log-sum-exp, and the document for every rank
+    return ((1 + bool(config.train.recompute)) * forward + backward) * _others(size)
+
+
+def _values(model: ModelSizes, config: Config, encoding: EncodingCost) -> list[float]:
+    """A token's query heads, and its values in k and v, in exposure and in clock, on one rank."""
+    heads, kv_heads = model.sizes.heads, model.sizes.kv_heads
+    whole = (heads, 2 * model.kv, encoding.exposure * kv_heads, encoding.clock * heads)
+    return [count / config.parallel.tensor for count in whole]
 
 
 def _zero(model: ModelSizes, config: Config, stage: PipelineStage) -> float:

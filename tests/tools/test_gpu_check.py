@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from decay_attention import triton_tuning
+from pretrain.planning.rates import read_gpu_check
 
 ROOT = Path(__file__).parents[2]
 TOOL = [sys.executable, ROOT / "tools" / "gpu_check.py"]
@@ -58,6 +59,13 @@ def test_a_small_check_runs_every_section(tool, tmp_path, monkeypatch):
     assert tiles == ["stored", "triton_tiles.json"]
     monkeypatch.setenv(triton_tuning.VARIABLE, str(out / "triton_tiles.json"))
     assert "sm90/d64/rate" in triton_tuning.table()
+
+    rates, small = read_gpu_check(out)
+    race = rows["attention"][0]
+    assert small and rates["weights"] == 1e12 * rows["train_1.3b"][0]["computed_tflops"]
+    assert rates["decay"] / rates["dense"] == pytest.approx(
+        race["faster_than_dense"] * race["pairs"]
+    )
 
     timing, curve = rows["train_1.3b"]
     assert (timing["backend"], timing["batch"]) == ("triton", 2)

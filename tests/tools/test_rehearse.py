@@ -12,7 +12,8 @@ import torch
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
 from pretrain.model.builtin_encodings import Constant
 from pretrain.planning.plan import make_plan
-from pretrain.planning.traffic import traffic
+from pretrain.planning.sizes import pipeline_stages
+from pretrain.planning.traffic import sent_by
 from pretrain.runs.loading import load_config
 from tests.pretrain.small_runs import HYBRID, USER_ENCODING
 from tests.ranks import on_ranks
@@ -68,10 +69,24 @@ def test_other_layouts_send_what_the_plan_says():
         "parallel.context=4 train.recompute=keep_attention model.encoding=rope+gape",
         "parallel.pipeline=2 model.layers=2 train.micro_batch=2",
     ]
+    hybrid = f"{' '.join(HYBRID)} model.layers=2 train.seq_len=2048"
+    layouts += [
+        f"parallel.context=2 parallel.context_method={method} {keys}"
+        for method in ("ring", "all_gather", "all_to_all")
+        for keys in (
+            "model.encoding=alibi train.recompute=true",
+            "model.encoding=rope+gape train.recompute=keep_attention",
+            hybrid,
+        )
+    ]
+    layouts += [
+        f"parallel.context=4 train.seq_len=4096 model.layer_windows=[{x}]" for x in (300, 900)
+    ]
     lines = [f"{SMALL} {layout}" for layout in layouts]
     for line, found in zip(lines, rehearsed(*lines), strict=True):
         config = load_config("tiny", line.split()[1:])
-        planned = traffic(make_plan(config).model, config)._replace(zero=0)
+        model = make_plan(config).model
+        planned = sent_by(model, config, pipeline_stages(model, config)[0], 0)._replace(zero=0)
         assert found["code"] == 0
         assert found["bytes_sent"] == pytest.approx(sum(planned), rel=0.03), line
 

@@ -43,6 +43,7 @@ def default(run: Run, *overrides: str) -> None:
         recompute=spec.config.train.recompute,
         **timing,
         model_tflops=figures["model_tflops"],
+        computed_tflops=figures["computed_tflops"],
         mfu=figures.get("mfu"),
         pairs=statistics.mean(x for name, x in figures.items() if name.startswith("pairs/")),
         memory_gb=results[-1].metrics["memory_gb"],

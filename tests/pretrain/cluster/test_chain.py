@@ -222,11 +222,18 @@ def test_a_dry_runs_script_works_by_hand_and_runs_the_frozen_code(tmp_path):
     assert (tmp_path / "data" / "manifest.json").exists()
 
 
-def test_doctor_checks_a_site(tmp_path, monkeypatch, capsys):
+def test_doctor_checks_a_site(data, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    assert main(["doctor", "--site", "local"]) == 0
+    layout = ["tiny", "parallel.context=2", "parallel.context_method=all_to_all", "--site=local"]
+    assert main(["doctor", *layout]) == 2
+    assert "data.path is not set" in capsys.readouterr().err
+    assert main(["doctor", *layout, f"data.path={data}", "train.global_batch=2"]) == 0
     output = capsys.readouterr().out
-    assert all(x in output for x in ("bus bandwidth", "a ring of 2", "off by 0e+00", "tokens/s"))
+    assert all(f"{method} over 2" in output for method in ("ring", "all_gather", "all_to_all"))
+    assert all(x in output for x in ("bus bandwidth", "off by 0e+00", "imbalance/context is 1."))
+    assert re.search(r"20 steps on 2 ranks: [\d,]+ tokens/s, where the plan estimates", output)
+    peak, planned = re.search(r"peaks at (\S+) GB; the plan estimates (\S+)", output).groups()
+    assert float(peak) == pytest.approx(float(planned), rel=0.3)
     assert not list(tmp_path.iterdir())
     assert main(["doctor", site_with(tmp_path, "setup: [module load nothing]\n")]) == 1
     assert "module: command not found" in capsys.readouterr().out

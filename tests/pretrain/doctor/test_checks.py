@@ -12,7 +12,8 @@ from tests.pretrain.tracking.mlflow_server import dead_port
 def test_doctor_finds_nothing_to_mend(data, tmp_path, capsys):
     assert main(["doctor", f"data.path={data}", f"run_dir={tmp_path}/run", "tracking.uri=off"]) == 0
     output = capsys.readouterr().out
-    assert all(text in output for text in ("bus bandwidth", "a ring of", "starts anew", "match"))
+    assert all(text in output for text in ("bus bandwidth", "starts anew", "match"))
+    assert all(f"{method} over" in output for method in ("ring", "all_gather", "all_to_all"))
     assert not list(tmp_path.iterdir())
 
 

@@ -4,9 +4,9 @@ from pretrain.checkpoint.finding import latest_checkpoint
 from pretrain.cli.main import main
 from pretrain.config.files import shipped
 from pretrain.planning import disk
-from pretrain.planning.layouts import fitting_layouts
 from pretrain.planning.memory import memory
 from pretrain.planning.plan import make_plan
+from pretrain.planning.rates import Rates
 from pretrain.planning.traffic import traffic
 from pretrain.runs.loading import load_config
 from pretrain.training.preflight import preflight
@@ -43,6 +43,7 @@ def test_the_plan_counts_what_a_rank_sends(data, tmp_path):
     layouts = ["parallel.data=2", "parallel.context=2 parallel.zero=1", "parallel.pipeline=2"]
     ring = "parallel.context=2 parallel.zero=1 train.only_gates=true train.recompute"
     layouts += [f"{ring}=true", f"{ring}=keep_attention"]
+    layouts += [f"{ring}=false parallel.context_method=all_to_all"]
     runs = [small_config(data, tmp_path, *keys, *layout.split()) for layout in layouts]
     for config, sent in zip(runs, in_layout(bytes_sent, runs), strict=True):
         limit = 0.05 if config.train.only_gates else 0.2  # the ring is then all that is sent
@@ -61,6 +62,8 @@ def test_presets_have_their_sizes(preset, parameters):
 def test_every_preset_is_planned_to_fit_an_h100(preset):
     config = load_config(preset)
     assert memory(make_plan(config).model, config, "cuda").total < 80e9
+    parallel = config.parallel
+    assert parallel.zero_stage == 1 or config.micro_batches == 1 or parallel.ranks == 1
 
 
 def test_each_layout_offered_can_be_pasted(data, tmp_path, capsys):
@@ -69,8 +72,9 @@ def test_each_layout_offered_can_be_pasted(data, tmp_path, capsys):
     output = capsys.readouterr().out
     assert "data: 100.0%, 409,600 tokens; 36.9 epochs of 11,094" in output
     rows = output.split("idle  keys\n")[1].splitlines()
-    assert len(rows) > 3
+    milliseconds = [float(row.split(" ms ")[0]) for row in rows]
+    assert len(rows) > 3 and milliseconds == sorted(milliseconds)
     for row in rows:
         assert preflight(load_config("tiny", keys + row.split()[5:])).config.parallel.ranks == 8
     config = load_config("64k-64xh100")
-    assert not fitting_layouts(make_plan(config).model, config, 1, 80e9)
+    assert not make_plan(config).estimator(Rates()).fitting_layouts(config, 1, 80e9)

@@ -65,10 +65,15 @@ def one_process(data, tmp_path_factory):
     ],
 )
 def test_layout_matches_one_process(data, tmp_path, one_process, layout):
-    results = in_layout(metrics_of, configs(data, tmp_path, *layout_keys(layout)))
+    runs = configs(data, tmp_path, *layout_keys(layout))
+    if "context" in layout:  # between them: rate, exposure, clock, a window and sinks
+        for method in ("all_gather", "all_to_all"):
+            keys = layout_keys(f"{layout} context_method={method}")
+            runs += configs(data, tmp_path / method, *keys)[2::2]
+    results = in_layout(metrics_of, runs)
     split = {f"imbalance/{name}" for name in ("tensor", "context") if f"{name}=" in layout}
-    for found, expected in zip(results, one_process, strict=True):
-        assert_same_curve(found, expected)
+    for run, found in zip(runs, results, strict=True):
+        assert_same_curve(found, one_process[int(run.run_dir.name)])
         assert {name for name in found[0] if name.startswith("imbalance/")} == split
 
 
@@ -146,6 +151,18 @@ def test_resume_in_other_layouts(data, tmp_path, one_process):
         assert_same_curve(found, expected)
 
 
+def test_resume_by_other_context_methods_in_two_replicas(data, tmp_path, one_process):
+    runs = [
+        configs(data, tmp_path, *layout_keys(f"data=2 context=2 context_method={method}"), stop)[-1]
+        for method, stop in (
+            ("all_to_all", "train.stop_after=1"),
+            ("all_gather", "train.stop_after=2"),
+            ("ring", "train.stop_after=3"),
+        )
+    ]
+    assert_same_curve(in_layout(metrics_of, runs)[-1], one_process[-1])
+
+
 def poisoned_step(config):
     from pretrain.training.state import copy_pieces
 
@@ -205,10 +222,14 @@ def metrics_and_stock_kernel_calls(config):
 def test_rope_trains_through_the_stock_kernels_on_the_loaders_boundaries(data, tmp_path):
     keys = ["model.encoding=rope", "train.micro_batch=2", "train.steps=2"]
     exact = small_config(data, tmp_path / "exact", *keys, "attention.backend=reference")
-    ring = small_config(data, tmp_path / "ring", *keys, "parallel.context=2")
-    ((found, calls),) = in_layout(metrics_and_stock_kernel_calls, [ring])
-    assert calls >= 16  # 2 steps × 2 micro-batches × 2 layers × 2 passes
-    assert_same_curve(found, in_layout(metrics_of, [exact])[0])
+    runs = [
+        small_config(data, tmp_path / x, *keys, *layout_keys(f"context=2 context_method={x}"))
+        for x in ("ring", "all_gather", "all_to_all")
+    ]
+    (expected,) = in_layout(metrics_of, [exact])
+    for found, calls in in_layout(metrics_and_stock_kernel_calls, runs):
+        assert calls >= 16  # 2 steps × 2 micro-batches × 2 layers × 2 passes
+        assert_same_curve(found, expected)
 
 
 def long_step(config):

@@ -19,6 +19,10 @@ from tests.pretrain.small_runs import USER_ENCODING, small_config
             "parallel.context=3",
             "train.seq_len (160) must be a multiple of 2 × parallel.context (6)",
         ),
+        (
+            "parallel.context=4 parallel.context_method=all_to_all",
+            "parallel.tensor × context (4); use all_gather or ring",
+        ),
         ("parallel.data=3", "train.global_batch (4) must be a multiple of parallel.data (3)"),
         ("parallel.pipeline=3", "model.layers (2) must be a multiple of parallel.pipeline (3)"),
         ("parallel.pipeline=2 parallel.zero=2", "use parallel.zero=1"),
