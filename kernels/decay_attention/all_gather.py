@@ -19,6 +19,7 @@ from .block import (
     Partial,
     Upstream,
     cut,
+    cut_gradients,
     is_learned,
     working_dtype,
 )
@@ -80,7 +81,7 @@ def _unreduced_gradients(
         *(zeros(x, length * group.size()) for x in (k, v, exposure, learned)),
     )
     for block, rows in prefixes:
-        sums = Gradients(*cut(total, rows)[:3], *cut(total, slice(block.keys.k.shape[2]))[3:])
+        sums = cut_gradients(total, rows, slice(block.keys.k.shape[2]))
         backend.backward(block, cut(upstream, rows), sums, dtype)
     return total
 

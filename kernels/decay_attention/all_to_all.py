@@ -34,8 +34,8 @@ class AllToAll(Method):
         # Only the shard of a result is kept, and it joins the inputs' message.
         results = [] if kept is None else [kept.out, kept.lse]
         arrived = iter(_exchange(given + results, floats, True, name))
-        tensors: list[Any] = [None if x is None else next(arrived) for x in shards]
-        whole = Inputs(*tensors + [None if sinks is None else sinks[own]])  # noqa: RUF005
+        tensors = [None if x is None else next(arrived) for x in shards]
+        whole = Inputs._make([*tensors, None if sinks is None else sinks[own]])
 
         if kept is None:
             result = operator(whole, None, None)
@@ -112,7 +112,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 def _differentiate(ctx: Any, gradients: list[Any]) -> tuple[Any, ...]:
     count, to_heads, ranks = ctx.settings
-    found = _exchange(list(gradients[:count]), count, not to_heads, ranks)
+    found = list(gradients[:count])
+    if found[0] is not None:  # attention gives all of them, or none
+        found = _exchange(found, count, not to_heads, ranks)
     return [*found, *[None] * (len(gradients) - count)], None, None, None
 
 

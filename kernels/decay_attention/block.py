@@ -120,6 +120,10 @@ def cut(fields: Any, tokens: slice) -> Any:
     )
 
 
+def cut_gradients(gradients: Gradients, rows: slice, columns: slice) -> Gradients:
+    return Gradients(*cut(gradients, rows)[:3], *cut(gradients, columns)[3:])
+
+
 def for_heads(tensor: Tensor, heads: int) -> Tensor:
     """Repeat [batch, fewer heads, ...] for each of the query heads that share an entry."""
     if tensor.shape[1] == heads:

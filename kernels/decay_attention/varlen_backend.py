@@ -12,7 +12,18 @@ from torch import Tensor
 
 from . import backends
 from .bands import band_pairs, banded_backward, banded_forward, segments_of
-from .block import Block, Gradients, Partial, Segments, Upstream, laid_out_like, pairs_between
+from .block import (
+    Block,
+    Gradients,
+    Partial,
+    Segments,
+    Upstream,
+    cut,
+    cut_gradients,
+    laid_out_like,
+    pairs_between,
+    working_dtype,
+)
 
 aten = torch.ops.aten
 
@@ -20,6 +31,10 @@ aten = torch.ops.aten
 def forward(block: Block, running: Partial | None, dtype: torch.dtype) -> tuple[Partial, Tensor]:
     if running is not None and _is_empty(block):
         return running, running.lse.new_zeros(running.lse.shape[:2], dtype=torch.long)
+    if parts := _parts_for_cudnn(block):
+        (diagonal, _), (past, _) = parts
+        total, pairs = forward(diagonal, running, working_dtype(block.queries.q))
+        return total, pairs + forward(past, total, total.out.dtype)[1]
     return banded_forward(_forward, block, running, dtype)
 
 
@@ -27,6 +42,10 @@ def backward(
     block: Block, upstream: Upstream, totals: Gradients | None, dtype: torch.dtype
 ) -> Gradients:
     if totals is not None and _is_empty(block):
+        return totals
+    if totals is not None and (parts := _parts_for_cudnn(block)):
+        for part, columns in parts:
+            backward(part, upstream, cut_gradients(totals, slice(None), columns), dtype)
         return totals
     return banded_backward(_backward, block, upstream, totals, dtype)
 
@@ -92,6 +111,22 @@ def _is_prefix(block: Block) -> bool:
     return block.causal and block.queries.q.shape[2] < block.keys.k.shape[2]
 
 
+def _parts_for_cudnn(block: Block) -> list[tuple[Block, slice]]:
+    """cuDNN's causal mask needs m = n, so a prefix goes as two blocks, each with its columns."""
+    if not _is_prefix(block) or block.segments is None or not block.segments.whole:
+        return []
+    queries, keys = block.queries._replace(doc=None), block.keys._replace(doc=None)
+    m, n = queries.q.shape[2], keys.k.shape[2]
+    if (block.window or n) < n:
+        return []
+    block = block._replace(queries=queries, window=None, segments=None)
+    parts = [
+        (block._replace(keys=cut(keys, columns), causal=causal), columns)
+        for columns, causal in ((slice(n - m, n), True), (slice(n - m), False))
+    ]
+    return parts if all(_suits_cudnn(x, queries.q, *x.keys[:2]) for x, _ in parts) else []
+
+
 def _is_empty(block: Block) -> bool:
     return block.segments is not None and not block.segments.longest_query
 
@@ -108,7 +143,7 @@ def _layout(segments: Segments) -> tuple[Tensor, Tensor, int, int]:
 
 
 def _suits_cudnn(block: Block, q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Before Hopper it is no faster than FlashAttention. Its causal mask takes m = n."""
+    """Before Hopper it is no faster than FlashAttention."""
     if backends.architecture(q.device) < 90 or _is_prefix(block):
         return False
     grouped = q.shape[1] != k.shape[1]

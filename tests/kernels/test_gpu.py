@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from decay_attention import attention, choose_backend, ring_attention
+from decay_attention.method_table import METHODS
 
 from ..ranks import on_ranks
 from .cases import DECAYS, assert_matches, exact, make_inputs, run
@@ -70,15 +71,19 @@ def test_torchs_own_kernels_match_float64(documents, d, window, sinks):
 def run_over_nccl(inputs, backend, window):
     torch.cuda.set_device(dist.get_rank())
     group = dist.new_group(backend="nccl")
-    assert_ring_matches(on_gpu(inputs), ring_attention, window, 2e-2, group=group, backend=backend)
-    if backend == "auto":  # and as the trainer calls it, with the documents' boundaries
-        assert_ring_matches(on_gpu(inputs), attended(inputs["doc_ids"], group), window, 2e-2)
+    for method in METHODS:
+        options = {"group": group, "backend": backend, "method": method}
+        assert_ring_matches(on_gpu(inputs), ring_attention, window, 2e-2, **options)
+        if backend == "auto":  # and as the trainer calls it, with the documents' boundaries
+            for doc_ids in (inputs["doc_ids"], 0 * inputs["doc_ids"]):
+                function = attended(doc_ids, group, method=method)
+                assert_ring_matches(on_gpu(inputs | {"doc_ids": doc_ids}), function, window, 2e-2)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 @pytest.mark.parametrize(("backend", "decay"), PAIRINGS)
 @pytest.mark.parametrize("window", [None, 200, 1100])
-def test_ring_over_nccl(backend, decay, window):
-    layout = {"documents": 2, "sinks": window is not None}
+def test_every_method_over_nccl(backend, decay, window):
+    layout = {"heads": 8, "kv_heads": 4, "documents": 2, "sinks": window is not None}
     inputs = make_inputs(2048, d=64, decay=decay, **layout, dtype=torch.bfloat16)
     on_ranks(min(4, torch.cuda.device_count() // 2 * 2), run_over_nccl, inputs, backend, window)

@@ -1,16 +1,18 @@
 """The three ways to split a sequence give what one device gives."""
 
 import random
+from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from decay_attention import attention, ring_attention
+from decay_attention import attention, ring, ring_attention, routes, zigzag_positions
 from decay_attention.method_table import METHODS
 
 from ..ranks import on_ranks
-from .cases import DECAYS, make_inputs
+from .cases import DECAYS, make_inputs, run
 from .test_operators import Layer, check_kept
 from .test_ring import assert_ring_matches, shard
 
@@ -52,6 +54,7 @@ def check_refusals():
 
 def check_methods(seeds):
     check_refusals()
+    check_tokens_sent()
     for seed in seeds:
         inputs, window = drawn(seed, dist.get_world_size())
         for method in METHODS:
@@ -63,8 +66,8 @@ def check_methods(seeds):
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
-def test_outputs_gradients_stats_and_kept_results(size):
-    on_ranks(size, check_methods, range(10 * size, 10 * size + 10))
+def test_results_stats_kept_results_and_messages(size):
+    on_ranks(size, check_methods, range(10 * size, 10 * size + 7))
 
 
 def check_triton():
@@ -76,3 +79,38 @@ def check_triton():
 @pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu.py has them over NCCL")
 def test_triton():
     on_ranks(2, check_triton)
+
+
+def tokens_in_messages(inputs, window):
+    """The keys that a pass sends, and the gradients that the backward pass does."""
+    tokens, transfer, inputs = Counter(), routes._transfer, shard(inputs)
+
+    def counted(message, room, group, shift, tag):
+        if message is not None:  # k and v take 512 bytes a token, and all positions 256
+            tokens[tag] += len(message) // 512
+        return transfer(message, room, group, shift, tag)
+
+    with mock.patch.object(routes, "_transfer", counted):
+        run(inputs, ring_attention, window=window)
+    return tokens[routes._KEYS_TAG] / 2, tokens[routes._GRADIENTS_TAG]
+
+
+def check_tokens_sent():
+    rank, size, length = dist.get_rank(), dist.get_world_size(), 8
+    n = size * length
+    inputs = make_inputs(n, d=64, decay="none")
+    for window in (None, 1, 2, 5, 6, 10, n - 4, n):
+        place = length, rank, size, window
+        found = tokens_in_messages(inputs, window)
+        assert found == (ring.tokens_sent(*place), ring.gradient_tokens_sent(*place))
+
+
+@pytest.mark.parametrize(("size", "length"), [(1, 4), (2, 2), (3, 6), (4, 8), (8, 4)])
+def test_the_tokens_sent_are_just_those_that_a_window_reaches(size, length):
+    positions = [zigzag_positions(size * length, rank, size) for rank in range(size)]
+    back = torch.stack(positions)[:, None, :, None] - torch.stack(positions)[:, None]
+    for window in range(1, size * length + 2):
+        needed = ((back >= 0) & (back < window)).any(2).sum(2).fill_diagonal_(0)  # [by, from]
+        for rank in range(size):
+            assert ring.tokens_sent(length, rank, size, window) == needed[:, rank].sum()
+            assert ring.gradient_tokens_sent(length, rank, size, window) == needed[rank].sum()

@@ -25,13 +25,14 @@ def assert_ring_matches(inputs, function=ring_attention, window=None, limit=2e-5
     assert_matches(results, shard(exact(inputs, window=window)), limit)
 
 
-def run_shards(cases, backend):
-    return [run(shard(inputs), ring_attention, backend=backend) for inputs in cases]
+def run_shards(cases, backend, methods):
+    calls = zip(cases, methods or ["ring"] * len(cases), strict=True)
+    return [run(shard(x), ring_attention, backend=backend, method=method) for x, method in calls]
 
 
-def ring_results(size, cases, backend):
+def ring_results(size, cases, backend, methods=None):
     """Each case's results, put back in sequence order."""
-    by_rank = on_ranks(size, run_shards, cases, backend)
+    by_rank = on_ranks(size, run_shards, cases, backend, methods)
     for index, inputs in enumerate(cases):
         n = inputs["k"].shape[2]
         order = torch.cat([zigzag_positions(n, rank, size) for rank in range(size)]).argsort()
@@ -84,10 +85,14 @@ def test_bfloat16_error_does_not_grow_with_the_ring(monkeypatch):
 
     alone = errors(run(inputs, backend="cpu"))
     for size in (2, 4, 8):
-        first, second = ring_results(size, [inputs, inputs], "cpu")
-        assert all(torch.equal(first[name], second[name]) for name in first)
-        for name, error in errors(first).items():
+        ring, again, gathered, gathered_again = ring_results(
+            size, [inputs] * 4, "cpu", ["ring", "ring", "all_gather", "all_gather"]
+        )
+        torch.testing.assert_close((ring, gathered), (again, gathered_again), rtol=0, atol=0)
+        for name, error in errors(ring).items():
             assert error <= 1.05 * alone[name], (size, name)
+        for name in ("k", "v", "exposure", "clock"):  # all-gather sums no others across ranks
+            assert errors(gathered)[name] <= 1.05 * alone[name], (size, name)
 
 
 def summed(ticks, weights):

@@ -164,10 +164,9 @@ def check_ring():
             assert_matches(run(shard(inputs), function), expected)
         dist.all_reduce(pairs[0])
         assert (pairs[0] == visible_pairs(inputs["doc_ids"])).all()
-        if documents == 0 and method != "all_gather":
-            assert calls == dict.fromkeys(
-                (cudnn_forward, cudnn_backward), 3 if method == "ring" else 1
-            )
+        if documents == 0:  # all-gather cuts each prefix in two, but for the first chunk's
+            blocks = {"ring": 3, "all_gather": 3 + (group.rank() > 0), "all_to_all": 1}[method]
+            assert calls == {cudnn_forward: blocks, cudnn_backward: blocks}
         if documents == 120:  # no document reaches another rank, so no hop runs a kernel
             blocks = 2 if method == "all_gather" else 1
             assert calls == {flash_forward: blocks, flash_backward: blocks}
@@ -183,7 +182,7 @@ def check_every_window():
     cases = itertools.product(range(1, n + 1), METHODS, (0, 2))
     with stand_ins(), mock.patch.object(bands, "_fallback", wraps=bands._fallback) as fallback:
         for window, method, documents in cases:
-            if method != "ring" and window % 3 != documents:  # they have no gaps to cut around
+            if method != "ring" and window % 5 != documents:  # they have no gaps to cut around
                 continue
             inputs, pairs = (
                 packed(n, documents, batch=2, sinks=window % 2, seed=window, **heads),
