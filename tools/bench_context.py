@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 from attention_workloads import WORKLOADS, workload
 from bench_attention import DTYPE, ERROR_LIMIT, ON_GPU, seconds
-from counting import Counting
+from counting import CountingMessages
 from torch import Tensor
 
 from decay_attention import zigzag_split
@@ -65,10 +65,11 @@ def compare(options: Options, name: str, documents: int, device: torch.device) -
         if not METHODS[method].obstacle(options.kv_heads, size)
     }  # fmt: skip
 
-    expected, counts = calls["ring"]()[1], {}
+    expected, counts = None, {}
     for method, call in calls.items():
-        with Counting(device.type) as counting:
+        with CountingMessages(device.type) as counting:
             pairs, results = call()
+        expected = expected or results  # the ring's
         messages = counting.sends + counting.collectives.total()
         values = (messages, counting.bytes_sent, pairs.sum().item(), _error(results, expected))
         counts[method] = [_by_rank(x, device) for x in values]
@@ -158,7 +159,7 @@ def parse(arguments: list[str], launched: int | None) -> Options:
     add("--ranks", type=int, default=launched or gpus or 2, help="how many to start here")
     add("--workloads", nargs="+", choices=WORKLOADS, default=["qdecay", "none"])
     add("--documents", nargs="+", type=int, default=[1, 16], help="of random lengths, in a row")
-    add("--length", type=int, default=65536 if ON_GPU else 16384, help="of the whole sequence")
+    add("--length", type=int, default=65536 if ON_GPU else 8192, help="of the whole sequence")
     add("--heads", type=int, default=16 if ON_GPU else 8)
     add("--kv-heads", type=int, help="as many as --heads, unless given")
     add("--head-size", type=int, default=128 if ON_GPU else 64)

@@ -147,6 +147,15 @@ class Counting(TorchDispatchMode):
             self.bytes_sent += round(size * _SENT.get(name, lambda _: 1)(ranks))
 
 
+class CountingMessages(Counting):
+    """Only messages. The rest costs several times the CPU backend's own work."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace in ("c10d", operators.__package__):
+            return super().__torch_dispatch__(op, types, args, kwargs)
+        return op(*args, **kwargs or {})
+
+
 def _tensors(*values: Any) -> list[Tensor]:
     return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
 
