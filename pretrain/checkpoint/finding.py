@@ -18,6 +18,10 @@ def checkpoint_paths(run_dir: Path) -> list[Path]:
     return sorted(run_dir.glob("checkpoints/step-" + "[0-9]" * 8))
 
 
+def step_of(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))
+
+
 def latest_checkpoint(run_dir: Path) -> Checkpoint | None:
     """The newest that opens. Its tensors have not been checked."""
     for path in reversed(checkpoint_paths(run_dir)):
@@ -39,7 +43,7 @@ def find_checkpoint(path: Path, step: int | None = None, verify: bool = True) ->
     paths = checkpoint_paths(path)
     if paths and step is not None:
         if checkpoint_path(path, step) not in paths:
-            kept = ", ".join(str(int(kept.name.removeprefix("step-"))) for kept in paths)
+            kept = ", ".join(str(step_of(kept)) for kept in paths)
             raise UserError(f"{path} has not kept step {step}; choose one of {kept}")
         return Checkpoint(checkpoint_path(path, step))
     for candidate in reversed(paths[1:]):

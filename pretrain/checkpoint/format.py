@@ -23,7 +23,7 @@ from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
 
 from .pieces import Piece, StoredPiece, join_pieces, list_pieces
-from .upgrading import upgraded_architecture
+from .upgrading import implied_fields, upgraded_architecture
 
 FORMAT_VERSION = 2
 MANIFEST, ENCODING_FILE, TOKENIZER = "manifest.json", "user_encoding.py", "tokenizer"
@@ -57,6 +57,9 @@ class Description:
     step: int = 0
     optimizer_steps: int = 0  # `step`, less the steps that were skipped
     milestone: bool = False
+    warmup_steps: int = 0  # as the run has had them, whatever share of its steps that now is
+    recent_norms: list[float] = dataclasses.field(default_factory=list)  # of the steps taken
+    spikes_in_a_row: int = 0
     first_seq_len: int | None = None  # of the run that began the model; None if it was imported
     fingerprints: dict[str, str] = dataclasses.field(default_factory=dict)  # by source
     # Each stream's `Position` when the run began, and at this step.
@@ -83,7 +86,8 @@ class Checkpoint(Description):
                 raise ValueError(f"{MANIFEST} fails its checksum")
             self._manifest = manifest
             names = (field.name for field in dataclasses.fields(Description))
-            fields = {name: manifest[_STORED_AS.get(name, name)] for name in names}
+            stored = implied_fields(manifest) | manifest
+            fields = {name: stored[_STORED_AS.get(name, name)] for name in names}
             fields["architecture"] = Architecture(
                 **upgraded_architecture(manifest, ENCODING_FILE in manifest["files"])
             )

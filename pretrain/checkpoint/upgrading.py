@@ -3,6 +3,13 @@
 from typing import Any
 
 
+def implied_fields(manifest: dict[str, Any]) -> dict[str, Any]:
+    """For a manifest that lacks them: its run was never steered, so its settings tell them."""
+    train = manifest["settings"]["train"]
+    warmup = round(train["warmup"] * train["steps"])
+    return {"warmup_steps": warmup, "recent_norms": [], "spikes_in_a_row": 0}
+
+
 def upgraded_architecture(manifest: dict[str, Any], has_own_encoding: bool) -> dict[str, Any]:
     """Fields that version 1 lacks and that are not filled in here take their defaults."""
     architecture, settings = manifest["architecture"], manifest["settings"]

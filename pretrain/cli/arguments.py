@@ -4,11 +4,30 @@ import argparse
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pretrain.config.steering import Steering
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a YAML file, or a preset such as tiny")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as in train.lr=3e-4")
+
+
+def add_steering(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--rewind",
+        type=int,
+        metavar="STEP",
+        help="go on from this kept step, and set aside what came after it",
+    )
+
+
+def steering_of(options: argparse.Namespace) -> "Steering":
+    from pretrain.config.steering import Steering
+
+    return Steering(rewind=options.rewind)
 
 
 def add_corpus(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,7 @@ import argparse
 import sys
 from typing import TYPE_CHECKING
 
-from pretrain.cli.arguments import add_config, add_site
+from pretrain.cli.arguments import add_config, add_site, add_steering, steering_of
 
 if TYPE_CHECKING:
     from pretrain.cluster.submit import Chain
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     add_site(parser)
+    add_steering(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -21,7 +22,7 @@ def run(options: argparse.Namespace) -> None:
 
     from pretrain.cluster.submit import Chain
 
-    submit_all([Chain(config, site)], options.dry_run)
+    submit_all([Chain(config, site, steering_of(options))], options.dry_run)
 
 
 def submit_all(chains: list["Chain"], dry_run: bool) -> None:

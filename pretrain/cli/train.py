@@ -1,11 +1,12 @@
 import argparse
 
-from pretrain.cli.arguments import add_config
+from pretrain.cli.arguments import add_config, add_steering, steering_of
 from pretrain.parallel.signals import catching_stops
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
+    add_steering(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -16,4 +17,4 @@ def run(options: argparse.Namespace) -> None:
 
         from pretrain.training.train import train  # after the config, so that a typo fails at once
 
-        train(config)
+        train(config, steering_of(options))

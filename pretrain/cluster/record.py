@@ -26,7 +26,7 @@ class Entry(BaseModel):
 class Submission(BaseModel):
     format_version: Literal[1] = 1
     frozen: str = ""
-    """A digest of the config that the jobs run."""
+    """A digest of the config that the jobs run, and the flags of the training."""
     last_step: int = 0
     stages: list[Entry] = []
 

@@ -14,12 +14,15 @@ from pretrain.checkpoint.finding import checkpoint_path, latest_checkpoint
 from pretrain.checkpoint.format import TOKENIZER
 from pretrain.config import Config
 from pretrain.config.data import SourceConfig
+from pretrain.config.steering import NO_STEERING, Steering
 from pretrain.data.sources import open_sources, tokenizes_alike
 from pretrain.errors import UserError
 from pretrain.evaluation.store import RESULTS
 from pretrain.model.from_config import architecture_from
 from pretrain.runs import lineage
 from pretrain.runs.folder import check_run_folder
+from pretrain.runs.rewinding import rewind_target
+from pretrain.training.notices import without_effect
 from pretrain.training.preflight import check_config, preflight
 
 from .freezing import CONFIG
@@ -59,7 +62,7 @@ def stage_files(stages: Iterable[Stage]) -> dict[str, bytes]:
     }
 
 
-def plan_stages(config: Config, site: SiteProfile) -> list[Stage]:
+def plan_stages(config: Config, site: SiteProfile, steering: Steering = NO_STEERING) -> list[Stage]:
     """Raises `UserError` or `DataError` for whatever would stop a stage, and writes nothing."""
     if site.offline and (missing := [x.shown for x in downloads(config) if not x.is_staged]):
         raise UserError(
@@ -72,16 +75,16 @@ def plan_stages(config: Config, site: SiteProfile) -> list[Stage]:
         for name, source in config.data.named_sources().items()
         if (preparation := _preparation(config, source))
     }
-    _check_training(config, preparations, site)
+    _check_training(config, preparations, site, steering)
     stages = [x for name in preparations for x in _prepare(config, name, preparations[name], site)]
 
-    run, newest = config.run_dir, latest_checkpoint(config.run_dir)
+    run, target = config.run_dir, rewind_target(config, steering.rewind)
+    newest = target or latest_checkpoint(run)
     step = max(config.train.last_step, newest.step if newest else 0)
-    last, trained = checkpoint_path(run, step), bool(newest and newest.step == step)
+    last, trained = checkpoint_path(run, step), bool(newest and newest.step == step and not target)
     after, progress = tuple(stage.label for stage in stages), run / "checkpoints" / "step-*"
-    stages.append(
-        Stage("train", ["train", CONFIG], last, trained, run, after, "ranks", 1, progress)
-    )
+    arguments = ["train", CONFIG, *steering.flags()]
+    stages.append(Stage("train", arguments, last, trained, run, after, "ranks", 1, progress))
     export = run / f"export-{step}"
     arguments = ["export", str(run), "--out", str(export)]
     stages.append(Stage("export", arguments, export, trained and export.exists(), run, ("train",)))
@@ -181,12 +184,13 @@ def _prepare(config: Config, name: str, preparation: Preparation, site: SiteProf
 
 
 def _check_training(
-    config: Config, preparations: dict[str, Preparation], site: SiteProfile
+    config: Config, preparations: dict[str, Preparation], site: SiteProfile, steering: Steering
 ) -> None:
     for_gpu = site.gpus_per_node > 0
     if not preparations:
-        notice = preflight(config, for_gpu).unsaved_length_scale
-        if notice and not config.evaluation.length_scale:
+        spec = preflight(config, for_gpu, steering)
+        scale = None if config.evaluation.length_scale else spec.unsaved_length_scale
+        for notice in filter(None, [*without_effect(spec), scale]):
             print(notice, file=sys.stderr)
         return
     user, _ = check_config(config, for_gpu)

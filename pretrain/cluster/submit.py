@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from pretrain.checkpoint.finding import latest_checkpoint
 from pretrain.config import Config
+from pretrain.config.steering import NO_STEERING, Steering
 from pretrain.errors import UserError
 from pretrain.runs import lineage
 from pretrain.runs.lock import lock_holder, locked
@@ -32,13 +33,14 @@ class Outcome(NamedTuple):
 class Chain:
     """Making one checks everything that needs no Slurm, and freezes the code and the config."""
 
-    def __init__(self, config: Config, site: SiteProfile) -> None:
+    def __init__(self, config: Config, site: SiteProfile, steering: Steering = NO_STEERING) -> None:
         if config.init_from and not latest_checkpoint(config.run_dir):
             # Pin the step, since that run may go on.
             init = config.init.model_copy(update={"step": lineage.find_parent(config).step})
             config = config.model_copy(update={"init": init})
-        self.config, self.stages = config, plan_stages(config, site)
+        self.config, self.stages = config, plan_stages(config, site, steering)
         self.frozen, self.folder = freeze_config(config), config.run_dir / FOLDER
+        self._digest = " ".join([self.frozen.digest, *steering.flags()])
         for stage in self.stages:  # refuse bad settings before any file is written
             render(self._job(stage, site, self.folder / "archive"))
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -67,7 +69,7 @@ class Chain:
             self._check_live(before, live)
             self._drop_finished_arrays(before, queued)
             self.write_scripts()
-            record = Submission(frozen=self.frozen.digest, last_step=self.config.train.last_step)
+            record = Submission(frozen=self._digest, last_step=self.config.train.last_step)
             outcomes: dict[str, Outcome] = {}
             try:
                 for stage in self.stages:
@@ -129,7 +131,7 @@ class Chain:
     def _check_live(self, before: Submission, live: dict[str, int]) -> None:
         run_dir, train = self.config.run_dir, self.jobs.get("train")
         own = [job_id for name, job_id in live.items() if name.endswith(owner_key(run_dir))]
-        if own and before.frozen not in ("", self.frozen.digest):
+        if own and before.frozen not in ("", self._digest):
             raise UserError(
                 f"job {min(own)} is queued for {run_dir} with other settings; wait for it, or "
                 "end it with `pretrain cancel`"

@@ -83,3 +83,9 @@ class DataConfig(Section):
 
     def skips(self, step: int) -> bool:
         return any(step in _step_range(text) for text in self.skip_batches)
+
+    def first_other_skip(self, other: "DataConfig") -> int | None:
+        """The first step that only one of the two skips."""
+        ranges = map(_step_range, self.skip_batches + other.skip_batches)
+        edges = {max(1, edge) for steps in ranges for edge in (steps.start, steps.stop)}
+        return next((step for step in sorted(edges) if self.skips(step) != other.skips(step)), None)

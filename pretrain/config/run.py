@@ -146,11 +146,12 @@ def flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def essentials(record: dict[str, Any]) -> dict[str, Any]:
     """The settings of a `Config.record()` that define the experiment: all but `INCIDENTAL`."""
-    flat = _defaults() | flattened(record)  # a key may be newer than the record
+    flat = default_settings() | flattened(record)  # a key may be newer than the record
     settings = {k: v for k, v in flat.items() if not k.startswith(INCIDENTAL)}
     return settings | {"model.encoding": settings["model.encoding"].rpartition("/")[2]}
 
 
 @functools.cache
-def _defaults() -> dict[str, Any]:
+def default_settings() -> dict[str, Any]:
+    """By dotted key. A stored config that lacks a key means this value."""
     return flattened(Config().record())

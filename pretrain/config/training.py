@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from .section import BelowOne, Count, NonNegative, Positive, Section, Share, bool_or
+from .section import BelowOne, Count, Natural, NonNegative, Positive, Section, Share, bool_or
 
 ContextMethod = Literal["ring", "all_gather", "all_to_all"]
 
@@ -32,9 +32,13 @@ class TrainConfig(Section):
     schedule: Literal["cosine", "wsd"] = "cosine"
     """After the warm-up: a cosine, or a stable rate and then a linear cooldown."""
     warmup: Share = 0.05
-    """The share of the steps spent on linear warm-up."""
+    """The share of the steps spent on linear warm-up. A run keeps its own if `steps` changes."""
+    warmup_steps: Natural | None = None
+    """The warm-up in steps, in place of that share."""
     cooldown: Share = 0.2
     """With `wsd`, the share of the steps over which the rate falls."""
+    cooldown_steps: Natural | None = None
+    """The cooldown in steps, in place of that share."""
     final_lr: Share = 0.1
     """The last learning rate, as a share of `lr`."""
     gate_lr_multiplier: NonNegative = 1.0
@@ -53,6 +57,10 @@ class TrainConfig(Section):
     """Adam's second decay rate."""
     clip: NonNegative = 1.0
     """The greatest gradient norm. 0 turns clipping off."""
+    spike_sigmas: NonNegative = 0.0
+    """Skip a step whose gradient norm is so many standard deviations above the mean. 0 is off."""
+    spike_window: Annotated[int, Field(ge=4, le=10_000)] = 128
+    """How many recent steps give that mean. Nothing is skipped before there are half as many."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """Of weights and activations. Master weights, gradient sums and gates are float32."""
     compile: Annotated[bool | Literal["layers"] | None, bool_or("layers")] = None
@@ -62,9 +70,32 @@ class TrainConfig(Section):
 
     @model_validator(mode="after")
     def _phases_fit(self) -> Self:
-        if self.schedule == "wsd" and self.warmup + self.cooldown > 1:
-            raise ValueError("train.warmup and train.cooldown add up to more than 1; lower one")
+        if self.steps_of_warmup > self.steps:
+            raise ValueError(
+                f"train.warmup_steps ({self.warmup_steps}) is above train.steps ({self.steps}); "
+                "lower it"
+            )
+        if self.schedule != "wsd":
+            return self
+        if self.warmup_steps is None and self.cooldown_steps is None:
+            if self.warmup + self.cooldown > 1:
+                raise ValueError("train.warmup and train.cooldown add up to more than 1; lower one")
+        elif self.steps_of_warmup + self.steps_of_cooldown > self.steps:
+            raise ValueError(
+                f"the warm-up ({self.steps_of_warmup} steps) and the cooldown "
+                f"({self.steps_of_cooldown}) are longer than train.steps ({self.steps}); lower "
+                "train.warmup_steps or train.cooldown_steps"
+            )
         return self
+
+    @property
+    def steps_of_warmup(self) -> int:
+        return round(self.warmup * self.steps) if self.warmup_steps is None else self.warmup_steps
+
+    @property
+    def steps_of_cooldown(self) -> int:
+        given = self.cooldown_steps
+        return round(self.cooldown * self.steps) if given is None else given
 
     def compiles(self, device_type: str) -> bool:
         return device_type == "cuda" if self.compile is None else bool(self.compile)

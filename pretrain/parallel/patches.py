@@ -5,7 +5,7 @@ The functions that only read or fill DeepSpeed's state are held by the tests of 
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -96,6 +96,20 @@ def reconcile_tensor_parallelism(engine: Any, sharded: Iterable[nn.Parameter]) -
 
     if group.size() > 1:
         engine.optimizer.step = sum_and_step
+
+
+def limit_gradient_norm(engine: Any, limit: Callable[[], float]) -> None:
+    """Leave weights and optimizer state as they are in a step whose norm is above `limit()`.
+
+    DeepSpeed finds the norm and steps in one call, and skips only if the norm is not finite.
+    """
+    zero, step = engine.optimizer, engine.optimizer.optimizer.step
+
+    def step_within_limit() -> None:
+        if float(zero._global_grad_norm) <= limit():
+            step()
+
+    zero.optimizer.step = step_within_limit
 
 
 def _reduced_gradients(engine: Any) -> Iterator[tuple[nn.Parameter, Tensor]]:

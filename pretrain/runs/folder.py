@@ -4,6 +4,7 @@ import os
 import socket
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -12,7 +13,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from data_prep.atomic import atomic_file
 from pretrain.config import Config
-from pretrain.config.run import flattened
+from pretrain.config.run import default_settings, flattened
 from pretrain.errors import UserError
 from pretrain.parallel.failure import Failure
 
@@ -24,6 +25,14 @@ FAILURE, STACKS, SKIPPED = "failure.txt", ".stacks", "skipped_batches.jsonl"
 Status = Literal["RUNNING", "FINISHED", "KILLED", "FAILED"]
 
 
+class Rewind(BaseModel):
+    step: int
+    folder: str
+    """In the run's own. It holds the run as it was."""
+    key: str | None
+    """Of its MLflow run. None if that belongs to a folder of which this one is a copy."""
+
+
 class Start(BaseModel):
     """One job's start on the run."""
 
@@ -32,6 +41,9 @@ class Start(BaseModel):
     host: str
     changes: dict[str, str | None]
     """Parameters changed since the previous start (all, at the first). None marks a removed key."""
+    asked_to_rewind: int | None = None
+    """Its `--rewind`, also if it only repeated the start before it."""
+    rewind: Rewind | None = None
 
 
 class RunRecord(BaseModel):
@@ -46,11 +58,20 @@ class RunRecord(BaseModel):
     end_time: float | None = None
     tracking_uri: str | None = None
     """Without credentials. None is the folder's own store."""
+    rewinding: Rewind | None = None
+    """One that has begun. The next start ends it."""
 
     def parameters(self) -> dict[str, str]:
         """As of the last start."""
         latest = {key: value for start in self.starts for key, value in start.changes.items()}
         return {key: value for key, value in latest.items() if value is not None}
+
+    def changes(self) -> Iterator[list[str]]:
+        """For each start after the first, what it changed, as `key: old -> new`."""
+        values = _default_parameters() | self.starts[0].changes
+        for start in self.starts[1:]:
+            yield [f"{key}: {values.get(key)} -> {new}" for key, new in start.changes.items()]
+            values |= start.changes
 
 
 def check_run_folder(run_dir: Path) -> None:
@@ -78,20 +99,32 @@ def check_fresh_start(run_dir: Path) -> None:
             )
 
 
-def open_run_folder(config: Config, step: int, fingerprints: dict[str, str] | None = None) -> None:
+def open_run_folder(
+    config: Config,
+    step: int,
+    fingerprints: dict[str, str] | None = None,
+    asked_to_rewind: int | None = None,
+) -> RunRecord:
     """Get ready to go on from `step`. `fingerprints` has each source's, by name."""
     run_dir = config.run_dir
     run_dir.mkdir(parents=True, exist_ok=True)
     parameters = {key: str(value) for key, value in flattened(config.record()).items()}
     parameters |= flattened({"code": code_version(), "fingerprint": fingerprints or {}})
     previous = read_record(run_dir) if (run_dir / IDENTITY).exists() else None
+    record = (
+        _next_record(run_dir, previous, step, parameters)
+        if previous
+        else _new_record(step, parameters)
+    )
+    record.starts[-1].asked_to_rewind = asked_to_rewind
     # This order is safe against a kill: run.json comes first, and old rows go before a new key.
     if previous is None:
-        write_record(run_dir, _new_record(step, parameters))
+        write_record(run_dir, record)
     rewind_metrics(run_dir, step)
     if previous is not None:
-        write_record(run_dir, _next_record(run_dir, previous, step, parameters))
+        write_record(run_dir, record)
     _replace(run_dir / SETTINGS, yaml.safe_dump(config.record(), sort_keys=False))
+    return record
 
 
 def read_record(run_dir: Path) -> RunRecord:
@@ -121,6 +154,10 @@ def record_failure(run_dir: Path, failure: Failure) -> bool:
     return True
 
 
+def _default_parameters() -> dict[str, str]:
+    return {key: str(value) for key, value in default_settings().items()}
+
+
 def _start(step: int, before: dict[str, str], now: dict[str, str]) -> Start:
     changes = {key: now.get(key) for key in before | now if before.get(key) != now.get(key)}
     return Start(step=step, unix_time=time.time(), host=socket.gethostname(), changes=changes)
@@ -133,19 +170,20 @@ def _new_record(step: int, parameters: dict[str, str]) -> RunRecord:
 def _next_record(
     run_dir: Path, previous: RunRecord, step: int, parameters: dict[str, str]
 ) -> RunRecord:
-    start = _start(step, previous.parameters(), parameters)
+    start = _start(step, _default_parameters() | previous.parameters(), parameters)
     if step == 0:
         # A new MLflow run: the model may differ from the last, and MLflow cannot delete a value.
         record = _new_record(step, parameters)
         if not start.changes and previous.status != "FINISHED":
             record.replaces = [*previous.replaces, previous.key]
         return record
-    key = uuid.uuid4().hex if _is_copy(run_dir, previous) else previous.key
+    start.rewind = previous.rewinding  # then too: the old MLflow run has the steps set aside
+    key = uuid.uuid4().hex if start.rewind or is_copy(run_dir, previous) else previous.key
     replaces = previous.replaces if key == previous.key else []
     return RunRecord(format_version=1, key=key, starts=[*previous.starts, start], replaces=replaces)
 
 
-def _is_copy(run_dir: Path, record: RunRecord) -> bool:
+def is_copy(run_dir: Path, record: RunRecord) -> bool:
     """A copy that trains on is a run of its own. A folder that has only moved is not."""
     origin = Path(record.parameters().get("run_dir", run_dir))
     try:

@@ -219,6 +219,9 @@ def _find_or_create_run(client: Any, record: RunRecord, run_dir: Path) -> Any:
         for key in record.replaces:
             for run in with_key(key):
                 client.delete_run(run.info.run_id)
+        for rewind in filter(None, (start.rewind for start in record.starts)):
+            for run in with_key(rewind.key) if rewind.key else ():
+                _retire(client, run, rewind.folder)
         began = round(1000 * record.starts[0].unix_time)
         tags = {_KEY_TAG: record.key}
         made = client.create_run(experiment.experiment_id, began, tags, run_dir.resolve().name)
@@ -228,13 +231,21 @@ def _find_or_create_run(client: Any, record: RunRecord, run_dir: Path) -> Any:
     return client.get_run(runs[0].info.run_id)
 
 
+def _retire(client: Any, run: Any, folder: str) -> None:
+    """Name the run that a rewind left behind after the folder that now holds it."""
+    name = run.info.run_name.removesuffix(f"/{folder}")
+    status = "KILLED" if run.info.status == "RUNNING" else run.info.status
+    client.update_run(run.info.run_id, status, f"{name}/{folder}")
+
+
 def _tags(record: RunRecord) -> dict[str, str]:
-    tags, values = {}, dict(record.starts[0].changes)
-    for number, start in enumerate(record.starts[1:], 1):
-        if start.changes:
-            changes = (f"{key}: {values.get(key)} -> {new}" for key, new in start.changes.items())
+    tags, values = {}, record.parameters()
+    for number, changes in enumerate(record.changes(), 1):
+        start = record.starts[number]
+        if start.rewind:
+            changes.insert(0, f"rewound, with the later steps in {start.rewind.folder}")
+        if changes:
             tags[f"resume.{number}"] = f"from step {start.step}; {'; '.join(changes)}"
-        values |= start.changes
     if (group := values.get("tracking.group")) not in (None, "None"):
         tags["group"] = str(group)
     if commit := values.get("code.commit"):

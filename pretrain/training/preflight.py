@@ -10,6 +10,8 @@ from decay_attention import choose_backend
 from pretrain.checkpoint.format import TOKENIZER, Checkpoint, Description
 from pretrain.checkpoint.restoring import find_resume
 from pretrain.config import Config
+from pretrain.config.steering import NO_STEERING, Steering
+from pretrain.config.training import TrainConfig
 from pretrain.data.batches import Mix
 from pretrain.data.sources import Source, check_tokenizer, open_sources
 from pretrain.errors import UserError
@@ -18,8 +20,9 @@ from pretrain.model.encoding_trial import check_sharding, try_encoding
 from pretrain.model.from_config import architecture_from
 from pretrain.model.user_encoding import UserEncoding, choose_encoding
 from pretrain.parallel.layout import check_layout
-from pretrain.runs import lineage
+from pretrain.runs import lineage, resuming
 from pretrain.runs.folder import check_fresh_start, check_run_folder
+from pretrain.runs.rewinding import rewind_target
 from pretrain.tracking import tracking_uri
 
 
@@ -31,10 +34,12 @@ class RunSpec(NamedTuple):
     mix: Mix
     user_encoding: UserEncoding | None
     backend: str
-    description: Description  # the part that is the same in all of the run's checkpoints
+    description: Description  # as this job begins; its checkpoints update it
     tokenizer: dict[str, bytes]  # its files, since their folder may be deleted during the run
-    resume: Checkpoint | None  # the newest that opens and can be resumed
+    resume: Checkpoint | None  # the newest that opens and can be resumed, or that of a rewind
     parent: Checkpoint | None  # `init_from`, unless the run resumes
+    steering: Steering
+    rewinds: bool  # not if it only repeats the start that did
 
     @property
     def architecture(self) -> Architecture:
@@ -43,6 +48,11 @@ class RunSpec(NamedTuple):
     @property
     def last_step(self) -> int:
         return self.config.train.last_step
+
+    @property
+    def schedule(self) -> TrainConfig:
+        """`config.train`, with the warm-up that the run has."""
+        return self.config.train.model_copy(update={"warmup_steps": self.description.warmup_steps})
 
     @property
     def unsaved_length_scale(self) -> str | None:
@@ -84,12 +94,15 @@ def attention_backend(
         raise UserError(f"attention.backend: {error}") from None
 
 
-def preflight(config: Config, for_gpu: bool | None = None) -> RunSpec:
+def preflight(
+    config: Config, for_gpu: bool | None = None, steering: Steering = NO_STEERING
+) -> RunSpec:
     """Raises `UserError` or `DataError`, and writes nothing."""
     user, backend = check_config(config, for_gpu)
     check_run_folder(config.run_dir)
     sources = open_sources(config.data)
-    resume = find_resume(config.run_dir)
+    target = rewind_target(config, steering.rewind)
+    resume = target or find_resume(config.run_dir)
     if not resume:
         check_fresh_start(config.run_dir)
     parent = lineage.find_parent(config) if config.init_from and not resume else None
@@ -115,10 +128,16 @@ def preflight(config: Config, for_gpu: bool | None = None) -> RunSpec:
         config.record(),
         first.bos_id,
         first.eos_id,
+        warmup_steps=resuming.warmup_steps(config, resume),
+        recent_norms=resume.recent_norms if resume else [],
+        spikes_in_a_row=resume.spikes_in_a_row if resume else 0,
         first_seq_len=before.first_seq_len if before else config.train.seq_len,
         fingerprints=fingerprints,
         origin=origin,
     )
     mix = Mix(sources, config.train.seq_len, config.seed, origin)
     tokenizer = {file.name: file.read_bytes() for file in tokenizer_dir.iterdir()}
-    return RunSpec(config, sources, mix, user, backend, description, tokenizer, resume, parent)
+    return RunSpec(
+        config, sources, mix, user, backend, description, tokenizer, resume, parent,
+        steering, rewinds=target is not None,
+    )  # fmt: skip

@@ -1,6 +1,7 @@
 """One rank's process, from its start to its exit."""
 
 import contextlib
+import json
 import os
 import shutil
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from pretrain.config import Config
+from pretrain.config.steering import NO_STEERING, Steering
 from pretrain.errors import StoppedError, UserError
 from pretrain.parallel.failure import Failure, explain
 from pretrain.parallel.imports import importing_frameworks
@@ -24,7 +26,10 @@ if TYPE_CHECKING:
 
 
 def run_rank(
-    config: Config, rendezvous: str = "env://", on_failure: Callable[[Failure], None] | None = None
+    config: Config,
+    rendezvous: str = "env://",
+    on_failure: Callable[[Failure], None] | None = None,
+    steering: Steering = NO_STEERING,
 ) -> "Trainer":
     """Raises `StoppedError` after a signal. A failure ends the process.
 
@@ -33,7 +38,7 @@ def run_rank(
     """
     rank = _Rank(config, on_failure)
     try:
-        trainer = rank.train(rendezvous)
+        trainer = rank.train(rendezvous, steering)
     except Exception as error:
         rank.fail(error)
     finally:
@@ -51,7 +56,7 @@ class _Rank:
         stacks, ranks = config.run_dir / STACKS, config.parallel.ranks
         self.watchdog = Watchdog(stacks, self.number, ranks, self._end_hang)
 
-    def train(self, rendezvous: str) -> "Trainer":
+    def train(self, rendezvous: str, steering: Steering) -> "Trainer":
         parallel = self.config.parallel
         self.watchdog.allow(startup_timeout(parallel.timeout))
         device = connect(parallel, rendezvous)
@@ -61,7 +66,7 @@ class _Rank:
                 self._take_folder()
         self.owns_folder = True
         check_devices(self.channel, device)
-        spec = self._agreed_spec()
+        spec = self._agreed_spec(steering)
         with importing_frameworks():
             from pretrain.parallel.groups import form_groups
 
@@ -72,6 +77,8 @@ class _Rank:
         form_groups(parallel, device)
         trainer = Trainer(spec, device)
         restore(trainer, self.channel)
+        if spec.resume and trainer.step != spec.resume.step:  # that one proved to be damaged
+            trainer.follow(self._agreed_spec(steering))
         run_loop(trainer, self._check_lock, self.watchdog.allow)
         with self.channel.sharing_errors():  # wait for all: srun may kill the rest once one exits
             self.held.close()
@@ -91,16 +98,16 @@ class _Rank:
         self.watchdog.close()
         self.held.close()
 
-    def _agreed_spec(self) -> RunSpec:
+    def _agreed_spec(self, steering: Steering) -> RunSpec:
         """All ranks take rank 0's step of `init_from`, which may be a run that is still saving."""
         config = self.config
         with self.channel.sharing_errors():
-            spec = preflight(config)
+            spec = preflight(config, steering=steering)
         step = self.channel.gather(spec.parent and spec.parent.step)[0]
         with self.channel.sharing_errors():
             if spec.parent and spec.parent.step != step:
                 init = config.init.model_copy(update={"step": step})
-                spec = preflight(config.model_copy(update={"init": init}))
+                spec = preflight(config.model_copy(update={"init": init}), steering=steering)
         if len(set(self.channel.gather(spec.resume is None))) > 1:
             raise SharedError(
                 f"not all ranks see the checkpoints in {config.run_dir}; it must be shared"
@@ -134,5 +141,15 @@ class _Rank:
         os._exit(1)
 
 
+def rank_message(config: Config, steering: Steering) -> str:
+    """For `start_ranks`, which runs this module."""
+    return json.dumps([config.model_dump(mode="json"), steering.model_dump()])
+
+
+def _serve(message: str, rendezvous: str, on_failure: Callable[[Failure], None]) -> None:
+    config, steering = json.loads(message)
+    run_rank(Config(**config), rendezvous, on_failure, Steering(**steering))
+
+
 if __name__ == "__main__":
-    serve_rank(lambda message, *others: run_rank(Config.model_validate_json(message), *others))
+    serve_rank(_serve)

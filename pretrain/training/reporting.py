@@ -1,7 +1,6 @@
 """What rank 0 shows and records while the loop runs."""
 
 import contextlib
-import json
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -13,8 +12,11 @@ from tqdm import tqdm
 from pretrain.config.model import ENCODING_SECTIONS, ModelConfig
 from pretrain.runs.folder import SKIPPED, open_run_folder
 from pretrain.runs.metrics import append_metrics
+from pretrain.runs.rewinding import set_aside
+from pretrain.runs.rows import append_rows
 from pretrain.tracking import mirroring
 
+from .notices import steering_lines
 from .preflight import RunSpec
 
 _BAR = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
@@ -26,8 +28,10 @@ _TOKENS_SHOWN = 32  # of each sequence of a skipped batch
 def reporting(spec: RunSpec, step: int) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Yield a function that takes each step's row of metrics."""
     config = spec.config
-    open_run_folder(config, step, spec.description.fingerprints)
-    print(*_opening_lines(spec, step), sep="\n", file=sys.stderr)
+    if spec.rewinds:
+        set_aside(config.run_dir, step)
+    record = open_run_folder(config, step, spec.description.fingerprints, spec.steering.rewind)
+    print(*_opening_lines(spec, step), *steering_lines(spec, record), sep="\n", file=sys.stderr)
     interval = 0.2 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOG_LINES
     validation = ""
 
@@ -38,10 +42,14 @@ def reporting(spec: RunSpec, step: int) -> Iterator[Callable[[dict[str, Any]], N
         if "validation_loss" in row:
             validation = f", validation {row['validation_loss']:.3f}"
         if row["loss"] is not None:
-            if not math.isfinite(row["grad_norm"]):
+            if row.get("spike") or not math.isfinite(row["grad_norm"]):
                 _log_batch(spec, step)
-                text = f"Step {step} was skipped: its gradient is not finite. See {SKIPPED}."
-                bar.write(text, sys.stderr)
+                why = (
+                    f"has a norm of {row['grad_norm']:.3g}" if row.get("spike") else "is not finite"
+                )
+                bar.write(
+                    f"Step {step} was skipped: its gradient {why}. See {SKIPPED}.", sys.stderr
+                )
             rate = f"{row['tokens_per_second']:,.0f} tokens/s"
             bar.set_postfix_str(f"loss {row['loss']:.3f}{validation}, {rate}", refresh=False)
         bar.update()
@@ -74,8 +82,7 @@ def _log_batch(spec: RunSpec, step: int) -> None:
             "tokens": list(windows.ranges(number)),
             "begins": tokenizer.decode(windows.read(number).tokens[:_TOKENS_SHOWN].tolist()),
         })  # fmt: skip
-    with (spec.config.run_dir / SKIPPED).open("a") as file:
-        print(json.dumps({"step": step, "sequences": sequences}), file=file)
+    append_rows(spec.config.run_dir / SKIPPED, [{"step": step, "sequences": sequences}])
 
 
 def _opening_lines(spec: RunSpec, step: int) -> Iterator[str]:

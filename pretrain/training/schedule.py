@@ -7,11 +7,11 @@ from pretrain.config.training import TrainConfig
 
 def learning_rate(train: TrainConfig, step: int) -> float:
     """Steps count from 1. The warm-up ends at `lr`, and the last step has `final_lr` of that."""
-    warmup = round(train.warmup * train.steps)
+    warmup = train.steps_of_warmup
     if step <= warmup:
         return train.lr * step / warmup
     if train.schedule == "wsd":
-        cooldown = min(round(train.cooldown * train.steps), train.steps - warmup)
+        cooldown = min(train.steps_of_cooldown, train.steps - warmup)
         height = min(1, (train.steps - step) / cooldown) if cooldown else 1
     else:
         progress = (step - warmup - 1) / max(1, train.steps - warmup - 1)

@@ -36,6 +36,8 @@ def take_snapshot(trainer: Trainer) -> Snapshot:
         step=trainer.step,
         optimizer_steps=trainer.optimizer_steps,
         milestone=bool(every and trainer.step % every == 0),
+        recent_norms=list(trainer.spikes.norms),
+        spikes_in_a_row=trainer.spikes.in_a_row,
         positions=spec.mix.positions(config.train.sequences(trainer.step).stop),
     )
     source = spec.user_encoding.source if spec.user_encoding else None
@@ -45,7 +47,11 @@ def take_snapshot(trainer: Trainer) -> Snapshot:
 def restore(trainer: Trainer, channel: Channel) -> None:
     """From the run's newest sound checkpoint, or else from `init_from`. All ranks call this."""
     spec = trainer.spec
-    if spec.resume:
+    if spec.resume and spec.rewinds:  # if that one is damaged, no other will do
+        with channel.sharing_errors():
+            _load(trainer, spec.resume, with_optimizer=True)
+        trainer.step = spec.resume.step
+    elif spec.resume:
         load = functools.partial(_load, trainer, with_optimizer=True)
         trainer.step = load_newest(spec.config.run_dir, load, channel).step
     elif spec.parent:

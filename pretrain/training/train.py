@@ -9,17 +9,19 @@ import torch.distributed as dist
 from pretrain.checkpoint.finding import checkpoint_paths
 from pretrain.checkpoint.format import DamagedCheckpointError
 from pretrain.config import Config
+from pretrain.config.steering import NO_STEERING, Steering
 from pretrain.errors import StoppedError, UserError
 from pretrain.parallel.launch import launched_ranks, start_ranks
 from pretrain.parallel.signals import catching_stops, stop_requested
 from pretrain.runs.folder import IDENTITY, check_run_folder
 from pretrain.runs.lock import locked
 
+from .notices import without_effect
 from .preflight import RunSpec, preflight
-from .rank import run_rank
+from .rank import rank_message, run_rank
 
 
-def train(config: Config) -> None:
+def train(config: Config, steering: Steering = NO_STEERING) -> None:
     """Resumes if `config.run_dir` has a checkpoint. After a signal, raises `StoppedError`."""
     ranks, launched = config.parallel.ranks, launched_ranks()
     needs = f"parallel.data × context × tensor × pipeline needs {ranks} ranks"
@@ -34,26 +36,26 @@ def train(config: Config) -> None:
     with catching_stops():
         if launched:
             try:
-                run_rank(config)
+                run_rank(config, steering=steering)
             finally:
                 if dist.is_initialized():
                     dist.destroy_process_group()
             return
-        spec = _checked_spec(config)
+        spec = _checked_spec(config, steering)
         if is_finished(spec):
             print(f"{config.run_dir} has already reached step {spec.last_step:,}.", file=sys.stderr)
-            if notice := spec.unsaved_length_scale:
+            for notice in filter(None, [*without_effect(spec), spec.unsaved_length_scale]):
                 print(notice, file=sys.stderr)
         elif stop_requested():
             raise StoppedError
         else:
-            start_ranks(run_rank.__module__, ranks, config.model_dump_json())
+            start_ranks(run_rank.__module__, ranks, rank_message(config, steering))
 
 
 def is_finished(spec: RunSpec) -> bool:
     """Whether the run's newest checkpoint is sound, and at the last step or past it."""
     newest = spec.resume
-    if not newest or newest.step < spec.last_step:
+    if not newest or spec.rewinds or newest.step < spec.last_step:
         return False
     try:
         newest.verify_weights()
@@ -62,10 +64,10 @@ def is_finished(spec: RunSpec) -> bool:
     return newest.path == checkpoint_paths(spec.config.run_dir)[-1]
 
 
-def _checked_spec(config: Config) -> RunSpec:
+def _checked_spec(config: Config, steering: Steering) -> RunSpec:
     """Check before starting the ranks, which would find a mistake only after slow imports."""
     if not os.path.lexists(config.run_dir / IDENTITY):
-        return preflight(config)
+        return preflight(config, steering=steering)
     check_run_folder(config.run_dir)
     with locked(config.run_dir):  # a live job would remove checkpoints while we read them
-        return preflight(config)
+        return preflight(config, steering=steering)

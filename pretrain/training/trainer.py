@@ -16,31 +16,30 @@ from pretrain.model.counters import gate_metrics, imbalance
 from pretrain.model.loss import IGNORED
 from pretrain.model.transformer import Transformer
 from pretrain.model.weights import initialise, shards
+from pretrain.parallel import patches
 from pretrain.parallel.world import all_reduce_sums
 
 from .forward_backward import ForwardBackward
 from .optimizer import choose_optimizer
 from .preflight import RunSpec
 from .schedule import learning_rate
+from .spikes import SpikeGuard
 
 
 class StepResult(NamedTuple):
     loss: float
-    grad_norm: float  # before clipping; not finite if the step was skipped
+    grad_norm: float  # before clipping; if it is not finite, the step was skipped
     pairs: list[float]  # query-key pairs computed by each layer, over all ranks
     metrics: dict[str, float]  # all other metrics, by name
 
 
 class Trainer:
     def __init__(self, spec: RunSpec, device: torch.device) -> None:
-        self.spec, self.device = spec, device
+        self.device = device
         self.step = self.optimizer_steps = 0  # they differ by the steps that were skipped
         self.ring = parallel_state.get_context_parallel_group()
         self.data_rank = parallel_state.get_data_parallel_rank()
-        sharder = RingSharder(spec.config, self.ring.rank(), spec.backend)
-        self.loader = DataLoader(
-            spec.config, spec.sources, spec.mix, self.data_rank, sharder, device
-        )
+        self.follow(spec)
         custom = spec.user_encoding.cls if spec.user_encoding else None
         self.model = Transformer(spec.architecture, custom, spec.config, device)
         self.replicas = self.model.replicas
@@ -50,11 +49,22 @@ class Trainer:
         self.forward_backward = ForwardBackward(self.model, spec.config)
         self.engine = self.forward_backward.engine
         self.optimizer_states = choose_optimizer(spec.config.train).states
+        if spec.config.train.spike_sigmas:
+            patches.limit_gradient_norm(self.engine, lambda: self.spikes.limit())
+
+    def follow(self, spec: RunSpec) -> None:
+        """Set up all that depends on which checkpoint the job begins with."""
+        self.spec, config, begins = spec, spec.config, spec.description
+        sharder = RingSharder(config, self.ring.rank(), spec.backend)
+        self.loader = DataLoader(
+            config, spec.sources, spec.mix, self.data_rank, sharder, self.device
+        )
+        self.spikes = SpikeGuard(config.train, begins.recent_norms, begins.spikes_in_a_row)
 
     def train_step(self) -> StepResult:
         config, counters = self.spec.config, self.model.counters
         self.step += 1
-        lr = learning_rate(config.train, self.step)
+        lr = learning_rate(self.spec.schedule, self.step)
         for group in self.engine.optimizer.param_groups:
             group["lr"] = lr * group["lr_multiplier"]
         every = config.tracking.gates_every
@@ -69,10 +79,13 @@ class Trainer:
         # ZeRO takes the mean over replicas, and we want the mean over counted tokens.
         losses = self.forward_backward.train(batches, self.replicas.size() / counted)
 
-        applied = self.engine.was_step_applied()
-        self.optimizer_steps += applied
-        grad_norm = float(self.engine.get_global_grad_norm()) if applied else math.inf
+        is_finite = self.engine.was_step_applied()
+        grad_norm = float(self.engine.get_global_grad_norm()) if is_finite else math.inf
+        is_spike = self.spikes.record(grad_norm)
+        self.optimizer_steps += is_finite and not is_spike
         loss, pairs, metrics = self._reduce_metrics(self._own_loss(losses) / counted)
+        if config.train.spike_sigmas:
+            metrics["spike"] = int(is_spike)
         return StepResult(loss, grad_norm, pairs, metrics | self._context_metrics(context))
 
     def validation_losses(self) -> dict[str, float]:

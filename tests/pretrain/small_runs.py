@@ -104,7 +104,9 @@ def assert_same_curve(found, expected, limit=1e-4):
         for name in ["tokens", *(name for name in reference if name.startswith(exact))]:
             # These count tokens past a threshold, and rounding may carry one of the 640 across.
             allowed = limit and (2e-3 if name.endswith(("/off", "/landmarks")) else limit)
-            assert row[name] == pytest.approx(reference[name], abs=allowed, rel=0), (name, row)
+            value = reference[name]  # None in a step that was passed over
+            near = None if value is None else pytest.approx(value, abs=allowed, rel=0)
+            assert row[name] == near, (name, row)
 
 
 def assert_same_state(first_run, second_run):

@@ -23,6 +23,7 @@ from pretrain.runs import folder as run_folder
 from pretrain.runs.folder import open_run_folder, read_record
 from pretrain.runs.lock import locked
 from pretrain.runs.metrics import append_metrics, read_metrics
+from pretrain.runs.rewinding import set_aside
 from pretrain.tracking import mirror, mirroring, tracking_uri
 from pretrain.tracking.address import choose_address
 from pretrain.tracking.store import connected
@@ -108,6 +109,23 @@ def losses(last):
 def uploaders(pid=None):
     children = psutil.Process(pid).children()
     return [child for child in children if "uploader" in " ".join(child.cmdline())]
+
+
+def test_a_rewound_run_is_a_new_one_beside_the_old(run):
+    run.open()
+    run.train(1, 4, spike=1)
+    sync(run.folder, run.uri)
+    set_aside(run.folder, 2)
+    run.open(2, lr=0.5)
+    run.train(3, 5, spike=0)
+    sync(run.folder, run.uri)
+    copies = {copy.info.run_name: copy for copy in run.copies()}
+    for name, values in (("my run", [1, 1, 0, 0, 0]), ("my run/rewound-1", [1, 1, 1, 1])):
+        points = run.client.get_metric_history(copies[name].info.run_id, "spike")
+        assert sorted((x.step, x.value) for x in points) == list(enumerate(values, 1))
+    assert copies["my run"].data.tags["resume.1"] == (
+        "from step 2; rewound, with the later steps in rewound-1; train.lr: 0.0003 -> 0.5"
+    )
 
 
 def test_an_offline_run_is_uploaded_from_its_folder_alone_and_only_once(run, capsys):

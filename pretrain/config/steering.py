@@ -1,0 +1,16 @@
+"""What one start asks of a run, beside its settings."""
+
+from pydantic import BaseModel
+
+
+class Steering(BaseModel, frozen=True):
+    """Flags and not keys: a stored config must never carry them into a later start."""
+
+    rewind: int | None = None
+    """Go on from this kept step."""
+
+    def flags(self) -> list[str]:
+        return [f"--rewind={self.rewind}"] * (self.rewind is not None)
+
+
+NO_STEERING = Steering()

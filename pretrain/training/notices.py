@@ -1,0 +1,53 @@
+"""What a job says as it starts."""
+
+from collections.abc import Iterator
+
+from pretrain.config.training import TrainConfig
+from pretrain.runs.folder import RunRecord
+from pretrain.runs.resuming import too_late
+
+from .preflight import RunSpec
+from .schedule import learning_rate
+
+
+def steering_lines(spec: RunSpec, record: RunRecord) -> Iterator[str]:
+    """`record` already has this start."""
+    start, schedule = record.starts[-1], spec.schedule
+    if start.rewind:
+        folder = spec.config.run_dir / start.rewind.folder
+        yield f"Rewound to step {start.step:,}. What came after it is in {folder}."
+    if changes := [[], *record.changes()][-1]:
+        yield f"Changed since the last start, from step {start.step + 1:,} on:"
+        yield from (f"  {change}" for change in changes)
+    if schedule.warmup_steps != spec.config.train.steps_of_warmup:
+        yield (
+            f"The run keeps its warm-up of {schedule.warmup_steps:,} steps; train.warmup_steps "
+            "sets another."
+        )
+    if spec.resume and start.step < spec.last_step:
+        stored = spec.resume.settings["train"] | {"warmup_steps": spec.resume.warmup_steps}
+        before = TrainConfig.model_construct(**stored)
+        old, new = (learning_rate(x, start.step) for x in (before, schedule))
+        if old != new:
+            yield f"At step {start.step:,} the learning rate was {old:.3g}, and is now {new:.3g}."
+    yield from without_effect(spec)
+
+
+def without_effect(spec: RunSpec) -> Iterator[str]:
+    """The flags and settings that will not do what they seem to ask."""
+    train, default = spec.config.train, TrainConfig()
+    if spec.resume:
+        yield from too_late(spec.config, spec.resume)
+    if spec.steering.rewind is not None and not spec.rewinds:
+        yield (
+            f"The last start had --rewind {spec.steering.rewind} and these settings too, so the "
+            "run is not rewound again."
+        )
+    if train.warmup_steps is not None and train.warmup != default.warmup:
+        yield "train.warmup has no effect beside train.warmup_steps."
+    if train.cooldown_steps is not None and train.schedule != "wsd":
+        yield "train.cooldown_steps has no effect without train.schedule=wsd."
+    elif train.cooldown_steps is not None and train.cooldown != default.cooldown:
+        yield "train.cooldown has no effect beside train.cooldown_steps."
+    if train.spike_window != default.spike_window and not train.spike_sigmas:
+        yield "train.spike_window has no effect without train.spike_sigmas."
