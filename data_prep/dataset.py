@@ -99,11 +99,30 @@ class Dataset:
 
     def longest_first(self, split: str) -> Iterator[np.ndarray]:
         """The ids of each document of a split, without the added tokens."""
-        for row in self._length_indexes[split]:
-            shard, size = self.manifest.splits[split].shards[row["shard"]], self._dtype.itemsize
-            begin = int(row["offset"])
-            (piece,) = self._read_pieces(shard, [begin], [begin + int(row["length"]) * size])
-            yield np.frombuffer(piece, self._dtype)[len(self.manifest.tokenizer.prefix_ids) : -1]
+        prefix = len(self.manifest.tokenizer.prefix_ids)
+        for rank in range(self.count(split)):
+            yield self._stored_ids(split, rank, prefix, self.length(split, rank) - 1)
+
+    def length(self, split: str, rank: int) -> int:
+        """A document's tokens, the added ones included. The longest document has `rank` 0."""
+        return int(self._length_indexes[split]["length"][rank])
+
+    def read_document(self, split: str, rank: int, start: int, stop: int) -> np.ndarray:
+        """A range of that document's ids, as int64."""
+        return self._stored_ids(split, rank, start, stop).astype(np.int64)
+
+    def document_start(self, split: str, rank: int, min_length: int = 0) -> int:
+        """Where that document begins in the stream that `read` gives."""
+        rows, row = self._rows(split, min_length), self._length_indexes[split][rank]
+        if rows is self._indexes[split]:
+            row = rows[bisect.bisect_left(rows["ordinal"], row["ordinal"])]
+        return int(row["start"])
+
+    def _stored_ids(self, split: str, rank: int, start: int, stop: int) -> np.ndarray:
+        row = self._length_indexes[split][rank]
+        begin, end = (int(row["offset"]) + n * self._dtype.itemsize for n in (start, stop))
+        shard = self.manifest.splits[split].shards[row["shard"]]
+        return np.frombuffer(self._read_pieces(shard, [begin], [end])[0], self._dtype)
 
     def _rows(self, split: str, min_length: int) -> np.ndarray:
         by_length = self._length_indexes[split]

@@ -1,7 +1,7 @@
 """The `data` section of the config."""
 
 import re
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
@@ -48,6 +48,8 @@ class DataConfig(Section):
     text_key: str = "text"
     """The field of `data.inputs` that holds the text."""
     sources: dict[str, SourceConfig] = {}
+    packing: Literal["concatenate", "best_fit"] = "concatenate"
+    """How documents fill a training sequence. `best_fit` pads, and cuts none that would fit."""
     tokenizer: str = "bytes"
     """For preparing any `inputs`, as `--tokenizer`. With `init_from`, that one's is used."""
     validation_share: BelowOne = 0.01

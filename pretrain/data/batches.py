@@ -1,5 +1,6 @@
 """Mix the sources' windows into batches. A step's batch depends on no layout or other step."""
 
+import functools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -12,10 +13,11 @@ from torch import Tensor
 from decay_attention.boundaries import Boundaries
 from pretrain.model.loss import IGNORED
 
+from .packed_windows import PackedPosition, PackedWindows
 from .sources import Source
 from .windows import Position, Window, Windows
 
-Positions = dict[str, dict[str, int]]  # each stream's `Position`, as a checkpoint stores it
+Positions = dict[str, dict[str, int]]  # each stream's position, as a checkpoint stores it
 
 
 class Batch(NamedTuple):
@@ -63,10 +65,7 @@ class Mix:
         self, sources: Sequence[Source], length: int, seed: int, origin: Positions
     ) -> None:
         self.sources, self.origin = [source for source in sources if source.weight], origin
-        self.windows = [
-            Windows(x.dataset, "train", length, seed, x.min_length, _position(origin, x))
-            for x in self.sources
-        ]
+        self.windows = [_windows(x, length, seed, origin.get(x.stream)) for x in self.sources]
         weights = [Fraction(repr(source.weight)) for source in self.sources]
         # Each source takes its share of what those before it leave.
         self._shares = [weight / sum(weights[n:]) for n, weight in enumerate(weights)]
@@ -94,5 +93,20 @@ class Mix:
         return self.origin | {x.stream: windows.position(n)._asdict() for x, windows, n in taken}
 
 
-def _position(origin: Positions, source: Source) -> Position | None:
-    return Position(**origin[source.stream]) if source.stream in origin else None
+def _windows(
+    source: Source, length: int, seed: int, stored: dict[str, int] | None
+) -> Windows | PackedWindows:
+    kind: Any = PackedWindows if source.packing == "best_fit" else Windows
+    build = functools.partial(kind, source.dataset, "train", length, seed, source.min_length)
+    if stored is None:
+        return build()
+    was_packed = "pools" in stored
+    at = PackedPosition(**stored) if was_packed else Position(**stored)
+    if was_packed == (kind is PackedWindows):
+        return build(start=at)
+    if at.is_epoch_start:
+        return build(epoch=at.epoch)
+    # The two packings take documents in unrelated orders, so neither can leave out what was seen.
+    windows = build(epoch=at.epoch + 1)
+    windows.new_epoch_reason = "its last had another data.packing, so documents may come again"
+    return windows

@@ -16,6 +16,7 @@ class Source(NamedTuple):
     dataset: Dataset
     weight: float
     min_length: int
+    packing: str = "concatenate"
 
     @property
     def stream(self) -> str:
@@ -35,7 +36,8 @@ def open_sources(data: DataConfig) -> list[Source]:
                 f"{settings.path} is not prepared yet; `pretrain sweep` or `pretrain submit` with "
                 "this config prepares its `inputs`, and then trains"
             )
-        source = Source(name, Dataset(settings.path), settings.weight, settings.min_length)
+        dataset = Dataset(settings.path)
+        source = Source(name, dataset, settings.weight, settings.min_length, data.packing)
         _check_size(source)
         for other in sources:
             if other.stream == source.stream:

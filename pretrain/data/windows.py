@@ -14,7 +14,7 @@ import numpy as np
 from data_prep.dataset import Dataset
 from pretrain.model.loss import IGNORED
 
-_POOLS = 16
+POOLS = 16
 _FEWEST_BLOCKS = 1024
 _ROOM = 16  # windows in a block, if the stream is large enough
 _LARGEST_BLOCK = 1 << 18  # tokens
@@ -36,6 +36,10 @@ class Position(NamedTuple):
     length: int  # have this many tokens,
     taken: int  # and this many of them have been used
 
+    @property
+    def is_epoch_start(self) -> bool:
+        return self.offset == self.taken == 0
+
 
 class Windows:
     """Windows are numbered from `start`, and on through the epochs."""
@@ -48,17 +52,18 @@ class Windows:
         seed: int,
         min_length: int = 0,
         start: Position | None = None,
+        epoch: int = 0,  # to begin with, if there is no `start`
     ) -> None:
         self.dataset, self.split, self.min_length = dataset, split, min_length
         self.length, self.seed = length, seed
         self.tokens = max(0, dataset.tokens(split, min_length) - 1)  # the last is only a target
         self.count = -(-self.tokens // length)
         # Small blocks mix better, and large ones leave room for a later run's longer windows.
-        roomy = min(_ROOM * length, self.tokens // _POOLS)
+        roomy = min(_ROOM * length, self.tokens // POOLS)
         most = min(_LARGEST_BLOCK, max(self.tokens // _FEWEST_BLOCKS, roomy)) // length
-        self.too_long_to_go_on = False
+        self.new_epoch_reason: str | None = None
         self.block = length << max(0, most.bit_length() - 1)
-        self.start = self._epoch(0) if start is None else self._for_this_length(start)
+        self.start = self._epoch(epoch) if start is None else self._for_this_length(start)
 
     def position(self, number: int) -> Position:
         taken = self.start.taken + number
@@ -109,8 +114,9 @@ class Windows:
             return self._epoch(at.epoch)
         offset = -(-seen // at.block) * at.block
         # A block's end cuts a document, so windows that would often cross one need new blocks.
-        self.too_long_to_go_on = at.block % self.length > 0 and at.block < 4 * self.length
-        if offset >= self.tokens or self.too_long_to_go_on:
+        if at.block % self.length > 0 and at.block < 4 * self.length:
+            self.new_epoch_reason = "its last was cut too finely to go on"
+        if offset >= self.tokens or self.new_epoch_reason:
             return self._epoch(at.epoch + 1)
         return at._replace(offset=offset, length=self.length, taken=0)
 
@@ -119,7 +125,7 @@ class Windows:
 
     def _pool(self, at: Position) -> int:
         blocks = self.tokens // at.block
-        return max(1, max(blocks // _POOLS, min(_POOLS, blocks // 4)) * at.block // at.length)
+        return max(1, max(blocks // POOLS, min(POOLS, blocks // 4)) * at.block // at.length)
 
 
 def shuffled(index: int, count: int, key: str) -> int:

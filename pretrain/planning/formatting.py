@@ -28,6 +28,8 @@ def describe(plan: Plan, gpus: int, gpu_bytes: float) -> Iterator[str]:
         supply = "not prepared yet" if source.available is None else "it has no such documents"
         if source.available:
             supply = f"{source.tokens / source.available:,.3g} epochs of {source.available:,}"
+        if source.padding:
+            supply += f", with {source.padding:.2%} padding"
         yield f"  {source.name}: {source.share:.1%}, {source.tokens:,.0f} tokens; {supply}"
 
     yield f"\nLayout: {config.parallel.ranks} ranks, {_keys(config)}"

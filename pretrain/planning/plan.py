@@ -8,6 +8,7 @@ from data_prep.errors import DataError
 from data_prep.manifest import MANIFEST
 from data_prep.tokenizer_sources import load_tokenizer
 from pretrain.config import Config
+from pretrain.data.packed_windows import PackedWindows
 from pretrain.model.from_config import architecture_from
 from pretrain.runs.lineage import find_start
 from pretrain.training.preflight import check_config
@@ -24,6 +25,7 @@ class SourcePlan(NamedTuple):
     tokens: float  # that the run takes from it
     dataset: Dataset | None  # None until it is prepared
     available: int | None
+    padding: float = 0.0  # its share of the sequences' tokens
 
 
 class Plan(NamedTuple):
@@ -44,7 +46,12 @@ def make_plan(config: Config, vocab_size: int | None = None) -> Plan:
         share = source.weight / sum(x.weight for x in settings.values())
         dataset = Dataset(source.path) if os.path.lexists(source.path / MANIFEST) else None
         available = dataset.tokens("train", source.min_length) if dataset else None
-        sources.append(SourcePlan(name, share, share * tokens, dataset, available))
+        padding = 0.0
+        if dataset and available and config.data.packing == "best_fit":
+            packed = PackedWindows(dataset, "train", config.train.seq_len, 0, source.min_length)
+            available, padding = packed.tokens, packed.padding
+        taken = share * tokens * (1 - padding)
+        sources.append(SourcePlan(name, share, taken, dataset, available, padding))
     size, origin = (vocab_size, "--vocab-size") if vocab_size else _vocabulary(config, sources)
     model = ModelSizes(config, architecture_from(config, size), user.cls if user else None)
     return Plan(config, model, origin, tokens, sources)

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from tqdm import tqdm
 
 from pretrain.config.model import ENCODING_SECTIONS, ModelConfig
+from pretrain.data.packed_windows import PackedWindows
 from pretrain.runs.folder import SKIPPED, open_run_folder
 from pretrain.runs.metrics import append_metrics
 from pretrain.tracking import mirroring
@@ -96,8 +97,10 @@ def _opening_lines(spec: RunSpec, step: int) -> Iterator[str]:
             f"{source.name}: {train.steps:,} steps are {last - first:,.3g} epochs of "
             f"{windows.tokens:,} tokens{f', after {first:,.3g} in earlier runs' if first else ''}."
         )
-        if windows.too_long_to_go_on:
-            yield f"{source.name} begins a new epoch: its last was cut too finely to go on."
+        if isinstance(windows, PackedWindows):
+            yield f"{source.name} is packed by best fit, with {windows.padding:.2%} padding."
+        if windows.new_epoch_reason:
+            yield f"{source.name} begins a new epoch: {windows.new_epoch_reason}."
     for source in spec.sources if config.validation.sequences else ():
         if source.dataset.tokens("validation", source.min_length) < 2:
             yield f"{source.name} has no validation documents, and so no validation loss."

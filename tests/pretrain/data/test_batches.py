@@ -96,7 +96,7 @@ def test_a_longer_window_is_one_stretch_of_text(size, factor):
     before = Windows(Counting(size), "train", 16, 0)
     after = Windows(Counting(size), "train", 16 * factor, 0, start=before.position(5))
     assert all(len(list(after.ranges(number))) == 1 for number in range(20))
-    assert not after.too_long_to_go_on or size < 4096 or factor > 16
+    assert not after.new_epoch_reason or size < 4096 or factor > 16
 
 
 def test_any_step_of_a_huge_corpus_needs_no_table_and_no_replay():

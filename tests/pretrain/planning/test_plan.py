@@ -63,6 +63,24 @@ def test_every_preset_is_planned_to_fit_an_h100(preset):
     assert memory(make_plan(config).model, config, "cuda").total < 80e9
 
 
+def test_epochs_allow_for_best_fit_s_padding(data, tmp_path, capsys):
+    keys = [f"data.path={data}", f"run_dir={tmp_path}", "data.packing=best_fit"]
+    keys += ["data.min_length=100", "train.seq_len=512"]
+    config = load_config("tiny", keys)
+    mix = preflight(config).mix
+    count = mix.windows[0].count
+    tokens = sum(len(mix.read(number).tokens) for number in range(count))
+    epochs, padding = (
+        config.train.steps * config.train.global_batch / count,
+        1 - tokens / count / 512,
+    )
+    assert padding > 0.1
+    assert main(["plan", "tiny", *keys]) == 0
+    assert (
+        f"{epochs:.3g} epochs of {tokens:,}, with {padding:.2%} padding" in capsys.readouterr().out
+    )
+
+
 def test_each_layout_offered_can_be_pasted(data, tmp_path, capsys):
     keys = [f"data.path={data}", f"run_dir={tmp_path}"]
     assert main(["plan", "tiny", *keys, "--gpus", "8"]) == 0
