@@ -11,7 +11,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", type=Path, metavar="RUN", help="a run folder, a checkpoint or an import")
     add("--out", type=Path, required=True, metavar="DIR", help="a new folder")
-    add("--step", type=int, metavar="N", help="a step that the run has kept; default: its newest")
+    add(
+        "--step", type=_steps, action="extend", default=[], metavar="N[,N...]",
+        help="a step that the run has kept, or several to average; default: its newest",
+    )  # fmt: skip
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the training dtype")
     add("--shard-size", type=_size, default="2GB", metavar="SIZE", help="default: 2GB")
     add("--context", type=_count, metavar="TOKENS", help="the max_position_embeddings to state")
@@ -22,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from pretrain.hf.export import export
+    from pretrain.hf.model_card import describe_check, describe_steps
     from pretrain.hf.rescaling import Rescaling
 
     step, config, comparison = export(
@@ -36,10 +40,23 @@ def run(options: argparse.Namespace) -> None:
         rescaling=Rescaling(options.length_scale, options.trained_length),
     )
     kind = f"{config['architectures'][0]} in {config['dtype']}"
-    print(f"Exported step {step} of {options.source} to {options.out}: {kind}.")
-    if comparison:
+    is_average = len(options.step) > 1
+    what = f"the mean of {describe_steps(options.step)}" if is_average else f"step {step}"
+    print(f"Exported {what} of {options.source} to {options.out}: {kind}.")
+    if comparison and is_average:
+        print(describe_check(comparison, len(options.step)))
+    elif comparison:
         error, limit = comparison
         print(f"Its logits differ from the checkpoint's by {error:.1e}; the limit is {limit:.1e}.")
+
+
+def _steps(text: str) -> list[int]:
+    try:
+        return [int(word) for word in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a step, or a list of steps such as 800,900,1000"
+        ) from None
 
 
 def _size(text: str) -> int:

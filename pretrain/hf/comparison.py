@@ -1,12 +1,14 @@
 """Check an export on disk against the logits that the trainer stored in its checkpoint."""
 
 import json
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
+from torch import Tensor
 
 from pretrain.checkpoint.format import Checkpoint, Probe
 from pretrain.errors import UserError
@@ -28,10 +30,16 @@ class Comparison(NamedTuple):
     limit: float
 
 
-def compare_with_trainer(folder: Path, checkpoint: Checkpoint, lossless: bool) -> Comparison:
+def compare_with_trainer(
+    folder: Path,
+    checkpoint: Checkpoint,
+    lossless: bool,
+    read: Callable[[str], Tensor] | None = None,
+) -> Comparison:
     """Runs the code in `folder`, if it has any. Raises `UserError` past the limit.
 
-    `lossless` tells that the export's dtype has rounded no weight.
+    `lossless` tells that the export's dtype has rounded no weight. `read` gives weights to run in
+    place of the folder's.
     """
     probe, weights = checkpoint.probe(), WeightFiles.in_folder(folder)
     config = json.loads((folder / "config.json").read_bytes())
@@ -48,7 +56,7 @@ def compare_with_trainer(folder: Path, checkpoint: Checkpoint, lossless: bool) -
         if mismatch := shape_mismatch(stored, model.shapes()):
             raise _differs(checkpoint, mismatch)
         exact, rounded = model.logits(
-            weights.read, probe.tokens, probe.ids, (torch.float32, coarsest)
+            read or weights.read, probe.tokens, probe.ids, (torch.float32, coarsest)
         )
 
     # How far rounding moves the logits depends on the model, so it is measured on this one.

@@ -2,18 +2,21 @@
 
 import json
 import os
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pretrain.checkpoint.finding import checkpoint_path, find_checkpoint
+from pretrain.checkpoint.finding import checkpoint_path
 from pretrain.checkpoint.format import TOKENIZER, Checkpoint
 from pretrain.checkpoint.writing import copy_tokenizer
 from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
 
+from .averaging import check_mean, find_steps, read_mean
 from .bundle import write_sources
 from .comparison import Comparison, compare_with_trainer
 from .export_config import own_config, stock_config
@@ -27,7 +30,7 @@ SHARD_SIZE = 2 * 10**9
 
 
 class Exported(NamedTuple):
-    step: int
+    step: int  # of an average, the newest
     config: dict[str, Any]
     comparison: Comparison | None
 
@@ -36,7 +39,7 @@ def export(
     source: Path,
     out: Path,
     *,
-    step: int | None = None,
+    step: int | Sequence[int] | None = None,
     dtype: str | None = None,
     shard_size: int = SHARD_SIZE,
     context: int | None = None,
@@ -44,11 +47,14 @@ def export(
     trust_remote_code: bool = False,
     rescaling: Rescaling | None = None,
 ) -> Exported:
-    """`source` is a checkpoint, an import, or a run, which stands for `step` or its newest."""
+    """`source` is a checkpoint, an import, or a run, which stands for `step` or its newest.
+
+    The weights of several steps are averaged, and all else is the newest one's.
+    """
     check_vacant(out)
-    checkpoint = find_checkpoint(source, step)
-    if checkpoint is None:
-        raise UserError(f"{source} has no checkpoint; give the run_dir of `pretrain train`")
+    rescaling = rescaling or Rescaling()
+    checkpoints = find_steps(source, [step] if isinstance(step, int) else step or [], rescaling)
+    checkpoint = checkpoints[-1]
     user_source = checkpoint.encoding_source()
     if check and user_source and not (trust_remote_code or _was_trained_here(checkpoint)):
         raise UserError(
@@ -61,7 +67,7 @@ def export(
     dtype = dtype or untrained or checkpoint.settings["train"]["dtype"]
     generation = _generation_config(checkpoint)
     tokens = {key: generation[key] for key in ("bos_token_id", "eos_token_id")}
-    sizes = (rescaling or Rescaling()).of(checkpoint.architecture, checkpoint.path)
+    sizes = rescaling.of(checkpoint.architecture, checkpoint.path)
     config = _config(checkpoint, sizes, origin) | tokens | {"dtype": dtype}
     if context is not None:
         config["max_position_embeddings"] = context
@@ -70,13 +76,26 @@ def export(
         _write_tokenizer(checkpoint, folder)
         _write_json(folder / "config.json", config)
         _write_json(folder / GENERATION_CONFIG, generation)
-        _write_weights(checkpoint, folder, config, shard_size)
+        _write_weights(checkpoints, folder, config, shard_size)
         if "auto_map" in config:
             write_sources(folder, checkpoint.architecture.encoding, user_source)
-        comparison = compare_with_trainer(folder, checkpoint, dtype == untrained) if check else None
-        card = model_card(checkpoint, config, origin, comparison)
+        comparison = _check(folder, checkpoints, config, dtype == untrained) if check else None
+        card = model_card(checkpoints, config, origin, comparison)
         (folder / "README.md").write_text(card, encoding="utf-8")
     return Exported(checkpoint.step, config, comparison)
+
+
+def _check(
+    folder: Path, checkpoints: list[Checkpoint], config: dict[str, Any], lossless: bool
+) -> Comparison:
+    """An average has no stored logits: its code is held to each step, and its weights to theirs."""
+    if len(checkpoints) == 1:
+        return compare_with_trainer(folder, checkpoints[0], lossless)
+    comparisons = [
+        compare_with_trainer(folder, x, lossless, partial(_read, [x], config)) for x in checkpoints
+    ]
+    check_mean(folder, checkpoints)
+    return max(comparisons, key=lambda x: x.error / x.limit)
 
 
 def _was_trained_here(checkpoint: Checkpoint) -> bool:
@@ -108,17 +127,25 @@ def _write_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
     _write_json(path, {"pad_token": tokenizer["eos_token"]} | tokenizer)
 
 
-def _write_weights(checkpoint: Checkpoint, folder: Path, config: dict[str, Any], size: int) -> None:
-    sizes = checkpoint.architecture
-    # Llama and Qwen3 have one switch for the biases of all four projections.
-    layers = range(sizes.layers) if config.get("attention_bias") else ()
-    zeros = {f"model.layers.{layer}.self_attn.o_proj.bias": (sizes.width,) for layer in layers}
-
-    def read(name: str) -> Tensor:
-        return torch.zeros(zeros[name]) if name in zeros else checkpoint.read(name)
-
-    shapes = {name: checkpoint.shape(name) for name in sorted(checkpoint.names())} | zeros
+def _write_weights(
+    checkpoints: list[Checkpoint], folder: Path, config: dict[str, Any], size: int
+) -> None:
+    newest = checkpoints[-1]
+    shapes = {name: newest.shape(name) for name in sorted(newest.names())} | _zeros(newest, config)
+    read = partial(_read, checkpoints, config)
     write_weights(folder, shapes, read, getattr(torch, config["dtype"]), size)
+
+
+def _read(checkpoints: list[Checkpoint], config: dict[str, Any], name: str) -> Tensor:
+    shape = _zeros(checkpoints[-1], config).get(name)
+    return torch.zeros(shape) if shape else read_mean(checkpoints, name)
+
+
+def _zeros(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    """Llama and Qwen3 have one switch for the biases of all four projections."""
+    sizes = checkpoint.architecture
+    layers = range(sizes.layers) if config.get("attention_bias") else ()
+    return {f"model.layers.{layer}.self_attn.o_proj.bias": (sizes.width,) for layer in layers}
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -44,8 +44,12 @@ _OWN_CODE = (
 
 
 def model_card(
-    checkpoint: Checkpoint, config: dict[str, Any], origin: Origin, comparison: Comparison | None
+    checkpoints: list[Checkpoint],
+    config: dict[str, Any],
+    origin: Origin,
+    comparison: Comparison | None,
 ) -> str:
+    checkpoint, steps = checkpoints[-1], [x.step for x in checkpoints]
     sizes, train, own = checkpoint.architecture, checkpoint.settings["train"], "auto_map" in config
     metadata = {
         "library_name": "transformers",
@@ -72,14 +76,10 @@ def model_card(
         if checkpoint.step
         else "Converted with decay-pretrain, and not trained further."
     )
+    if len(steps) > 1:
+        history += f" Its weights are the mean of those at {describe_steps(steps)}."
     if origin.model_type:
         history += " It started from another model, whose licence applies."
-    check = (
-        f"On a test sequence its logits differ from the checkpoint's by {comparison.error:.1e} "
-        f"(relative RMS; the limit was {comparison.limit:.1e})."
-        if comparison
-        else "Its logits were not compared with the trainer's."
-    )
     return _CARD.format(
         metadata="\n".join(f"{key}: {json.dumps(value)}" for key, value in metadata.items()),
         encoding=sizes.encoding_label,
@@ -87,5 +87,22 @@ def model_card(
         rows="\n".join(f"| {name} | {value} |" for name, value in rows.items()),
         code=_OWN_CODE if own else "",
         trust=", trust_remote_code=True" if own else "",
-        check=check,
+        check=describe_check(comparison, len(steps)),
+    )
+
+
+def describe_steps(steps: list[int]) -> str:
+    *older, newest = sorted(steps)
+    return f"steps {', '.join(map(str, older))} and {newest}"
+
+
+def describe_check(comparison: Comparison | None, steps: int) -> str:
+    if comparison is None:
+        return "Its logits were not compared with the trainer's."
+    error = f"{comparison.error:.1e} (relative RMS; the limit was {comparison.limit:.1e})"
+    if steps == 1:
+        return f"On a test sequence its logits differ from the checkpoint's by {error}."
+    return (
+        "Each weight was read back, and is the steps' mean. Given each step's own weights, its "
+        f"logits on a test sequence matched that step's, at worst to {error}."
     )

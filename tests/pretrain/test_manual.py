@@ -33,6 +33,7 @@ ELSEWHERE = {
     "HuggingFaceTB|/smol": "a download and minutes of work; test_import.py has the like",
     "--site|fetch |runs/long|runs/queued": "Slurm; cluster/ has the like",
     "sweep |study|runs/pairs": "many runs, or one of them; test_sweep.py has the like",
+    "exports/mean": "a longer run; test_averaging.py has the like",
     "example.org": "a server; test_tracking.py has the like",
 }
 
