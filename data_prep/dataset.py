@@ -89,6 +89,11 @@ class Dataset:
         ids = np.frombuffer(b"".join(pieces), self._dtype).astype(np.int64)
         return ids, np.repeat(np.arange(first, end, dtype=np.int64), lengths)
 
+    def locate(self, split: str, number: int, min_length: int = 0) -> tuple[int, int, int]:
+        """For a document's number from `read`: its ordinal, start in that stream, and length."""
+        row = self._rows(split, min_length)[number]
+        return int(row["ordinal"]), int(row["start"]), int(row["length"])
+
     def documents(self) -> Iterator[np.ndarray]:
         """The ids of each document of both splits in input order, without the added tokens."""
         prefix = len(self.manifest.tokenizer.prefix_ids)

@@ -32,9 +32,7 @@ def llama_step(spec: RunSpec, device: torch.device, compiled: bool) -> Callable[
         for layer in model.model.layers:
             layer.compile()
         model.loss_function = torch.compile(model.loss_function)
-    batch = pack(
-        [spec.mix.read(sequence) for sequence in spec.config.train.sequences(1)], train.seq_len
-    )
+    batch = pack([spec.mix.read(sequence) for sequence in spec.phase.sequences(1)], train.seq_len)
     batches = batch.tokens.to(device).split(spec.config.micro_batch)
 
     def step() -> float:

@@ -15,6 +15,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pydantic import TypeAdapter
 from safetensors.torch import load
 from torch import Tensor
 
@@ -22,6 +23,7 @@ from data_prep.atomic import atomic_file
 from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
 
+from .history import Phase, Positions
 from .pieces import Piece, StoredPiece, join_pieces, list_pieces
 from .upgrading import implied_fields, upgraded_architecture
 
@@ -30,6 +32,7 @@ MANIFEST, ENCODING_FILE, TOKENIZER = "manifest.json", "user_encoding.py", "token
 WEIGHTS, OPTIMIZER_STATE = "weights", "moments"  # file name prefixes, fixed by format 1
 PROBE = "probe.safetensors"
 _STORED_AS = {"optimizer_steps": "adam_steps"}  # the manifest's key, whatever the optimizer
+_PHASES = TypeAdapter(list[Phase])
 
 
 class DamagedCheckpointError(UserError):
@@ -61,10 +64,8 @@ class Description:
     recent_norms: list[float] = dataclasses.field(default_factory=list)  # of the steps taken
     spikes_in_a_row: int = 0
     first_seq_len: int | None = None  # of the run that began the model; None if it was imported
-    fingerprints: dict[str, str] = dataclasses.field(default_factory=dict)  # by source
-    # Each stream's `Position` when the run began, and at this step.
-    origin: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
-    positions: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
+    phases: list[Phase] = dataclasses.field(default_factory=list)  # an import has none
+    positions: Positions = dataclasses.field(default_factory=dict)  # at this step
 
     def manifest_fields(self) -> dict[str, Any]:
         return {_STORED_AS.get(key, key): x for key, x in dataclasses.asdict(self).items()}
@@ -91,6 +92,7 @@ class Checkpoint(Description):
             fields["architecture"] = Architecture(
                 **upgraded_architecture(manifest, ENCODING_FILE in manifest["files"])
             )
+            fields["phases"] = _PHASES.validate_python(fields["phases"])
             super().__init__(**fields)
             for name, entry in manifest["files"].items():
                 if (path / name).stat().st_size != entry["size"]:

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+from .history import Phase
+
 
 def implied_fields(manifest: dict[str, Any]) -> dict[str, Any]:
     """For a manifest that lacks them: its run was never steered, so its settings tell them."""
-    train = manifest["settings"]["train"]
-    warmup = round(train["warmup"] * train["steps"])
-    return {"warmup_steps": warmup, "recent_norms": [], "spikes_in_a_row": 0}
+    settings, fingerprints = manifest["settings"], manifest.get("fingerprints")
+    phases = [Phase.first(settings, fingerprints, manifest["origin"])] if fingerprints else []
+    warmup = round(settings["train"]["warmup"] * settings["train"]["steps"])
+    return {"phases": phases, "warmup_steps": warmup, "recent_norms": [], "spikes_in_a_row": 0}
 
 
 def upgraded_architecture(manifest: dict[str, Any], has_own_encoding: bool) -> dict[str, Any]:

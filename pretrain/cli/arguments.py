@@ -17,6 +17,11 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 
 def add_steering(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
+        "--change",
+        action="store_true",
+        help="go on in the same run with another batch size, mix or sequence length",
+    )
+    parser.add_argument(
         "--rewind",
         type=int,
         metavar="STEP",
@@ -27,7 +32,7 @@ def add_steering(parser: argparse.ArgumentParser) -> None:
 def steering_of(options: argparse.Namespace) -> "Steering":
     from pretrain.config.steering import Steering
 
-    return Steering(rewind=options.rewind)
+    return Steering(change=options.change, rewind=options.rewind)
 
 
 def add_corpus(parser: argparse.ArgumentParser) -> None:

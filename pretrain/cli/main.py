@@ -18,7 +18,7 @@ from slurm_helpers.errors import SlurmError
 COMMANDS = {
     "demo": "run the whole pipeline, small",
     "prepare": "tokenize a corpus into shards",
-    "inspect": "count or print the documents of prepared shards",
+    "inspect": "count or print the documents of prepared shards, or of a run's step",
     "tokenizer": "train a byte-level BPE tokenizer",
     "doctor": "check this machine, or a cluster, before a run",
     "plan": "estimate a config's size, memory and traffic, and find layouts that fit",

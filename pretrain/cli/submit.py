@@ -40,6 +40,7 @@ def submit_all(chains: list["Chain"], dry_run: bool) -> None:
         chain.check()
     for chain in chains:
         print(chain.config.run_dir)
-        for label, action, job_id, log in chain.submit():
-            job = f" as job {job_id}; log: {log}" if job_id else ""
+        for label, action, job_id, log, behind in chain.submit():
+            waits = f", behind job {behind} of {chain.config.init_from}" if behind else ""
+            job = f" as job {job_id}{waits}; log: {log}" if job_id else ""
             print(f"  {label:14} {action}{job}", flush=True)

@@ -28,6 +28,8 @@ class Submission(BaseModel):
     frozen: str = ""
     """A digest of the config that the jobs run, and the flags of the training."""
     last_step: int = 0
+    behind: Path | None = None
+    """The run whose end it was queued to wait for."""
     stages: list[Entry] = []
 
     @classmethod

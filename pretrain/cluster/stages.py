@@ -11,24 +11,20 @@ from data_prep.manifest import MANIFEST
 from data_prep.prepare import Preparation
 from data_prep.remote import is_url, shown
 from pretrain.checkpoint.finding import checkpoint_path, latest_checkpoint
-from pretrain.checkpoint.format import TOKENIZER
 from pretrain.config import Config
 from pretrain.config.data import SourceConfig
 from pretrain.config.steering import NO_STEERING, Steering
-from pretrain.data.sources import open_sources, tokenizes_alike
 from pretrain.errors import UserError
 from pretrain.evaluation.store import RESULTS
-from pretrain.model.from_config import architecture_from
-from pretrain.runs import lineage
 from pretrain.runs.folder import check_run_folder
 from pretrain.runs.rewinding import rewind_target
-from pretrain.training.notices import without_effect
-from pretrain.training.preflight import check_config, preflight
 
 from .freezing import CONFIG
+from .parent import tokenizer_name
 from .site import SiteProfile
 from .stage_settings import EvaluateSettings, PrepareSettings, StageSettings
 from .staging import downloads, resolve
+from .training_check import check_training
 
 
 class Stage(NamedTuple):
@@ -75,7 +71,7 @@ def plan_stages(config: Config, site: SiteProfile, steering: Steering = NO_STEER
         for name, source in config.data.named_sources().items()
         if (preparation := _preparation(config, source))
     }
-    _check_training(config, preparations, site, steering)
+    check_training(config, preparations, site, steering)
     stages = [x for name in preparations for x in _prepare(config, name, preparations[name], site)]
 
     run, target = config.run_dir, rewind_target(config, steering.rewind)
@@ -158,15 +154,9 @@ def _prepare_settings(config: Config, source: SourceConfig) -> PrepareSettings:
     return PrepareSettings(
         inputs=[resolve(config, "corpus", name) for name in source.inputs],
         out=source.path,
-        tokenizer=_tokenizer(config),
+        tokenizer=tokenizer_name(config),
         options=shared | {"text_key": source.text_key},
     )
-
-
-def _tokenizer(config: Config) -> str:
-    if config.init_from:
-        return str(lineage.find_start(config).path / TOKENIZER)
-    return resolve(config, "tokenizer", config.data.tokenizer)
 
 
 def _prepare(config: Config, name: str, preparation: Preparation, site: SiteProfile) -> list[Stage]:
@@ -181,34 +171,3 @@ def _prepare(config: Config, name: str, preparation: Preparation, site: SiteProf
         return [last]
     first = last._replace(label=f"tokenize{suffix}", parts=parts)
     return [first, last._replace(after=(first.label,))]
-
-
-def _check_training(
-    config: Config, preparations: dict[str, Preparation], site: SiteProfile, steering: Steering
-) -> None:
-    for_gpu = site.gpus_per_node > 0
-    if not preparations:
-        spec = preflight(config, for_gpu, steering)
-        scale = None if config.evaluation.length_scale else spec.unsaved_length_scale
-        for notice in filter(None, [*without_effect(spec), scale]):
-            print(notice, file=sys.stderr)
-        return
-    user, _ = check_config(config, for_gpu)
-    tokenizer = next(iter(preparations.values())).tokenizer
-    if latest_checkpoint(config.run_dir):
-        raise UserError(
-            f"{config.run_dir} has been trained, and its data is gone; prepare that again by "
-            "itself, with `pretrain prepare`, or choose another run_dir"
-        )
-    if config.init_from:
-        parent = lineage.find_parent(config)
-        sizes = architecture_from(config, parent.architecture.vocab_size)
-        lineage.check_parent(config, sizes, user, parent)
-    ready = {x: y for x, y in config.data.sources.items() if x not in preparations}
-    for source in open_sources(config.data.model_copy(update={"sources": ready})) if ready else ():
-        theirs = (source.dataset.tokenizer_dir / "tokenizer.json").read_bytes()
-        if not tokenizes_alike(theirs, tokenizer.backend.to_str()):
-            raise UserError(
-                f"{source.dataset.path} was made by another tokenizer than the one that the other "
-                f"sources would get; set data.tokenizer={source.dataset.tokenizer_dir}"
-            )

@@ -1,5 +1,6 @@
 """How a run stands, from its folder and from Slurm's queue."""
 
+import itertools
 import statistics
 from collections.abc import Iterator
 from datetime import timedelta
@@ -51,9 +52,9 @@ def run_status(run_dir: Path) -> RunStatus:
     step = rows[-1]["step"] if rows else 0
     loss = next((row["loss"] for row in reversed(rows) if row.get("loss") is not None), None)
     paces = [
-        row["tokens"] / row["step"] / row["tokens_per_second"]
-        for row in rows
-        if row.get("tokens_per_second")
+        (row["tokens"] - before["tokens"]) / row["tokens_per_second"]
+        for before, row in itertools.pairwise([{"step": 0, "tokens": 0}, *rows])
+        if row.get("tokens_per_second") and row["step"] == before["step"] + 1
     ]
     left = statistics.median(paces) * (last_step - step) if paces and step < last_step else None
 

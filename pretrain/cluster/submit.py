@@ -4,11 +4,9 @@ import itertools
 from pathlib import Path
 from typing import NamedTuple
 
-from pretrain.checkpoint.finding import latest_checkpoint
 from pretrain.config import Config
 from pretrain.config.steering import NO_STEERING, Steering
 from pretrain.errors import UserError
-from pretrain.runs import lineage
 from pretrain.runs.lock import lock_holder, locked
 from slurm_helpers import commands
 from slurm_helpers.errors import SlurmError
@@ -18,6 +16,7 @@ from slurm_helpers.script import render
 
 from .freezing import freeze_config, write_archive
 from .jobs import slurm_job
+from .parent import parent_job, pin_step, planned_run
 from .record import FOLDER, Entry, Submission, owner_key
 from .site import SiteProfile
 from .stages import Stage, plan_stages, stage_files
@@ -28,19 +27,18 @@ class Outcome(NamedTuple):
     action: str  # done, queued, or already queued
     job_id: int | None = None
     log: str = ""
+    behind: int | None = None  # the job of `init_from` that it waits for
 
 
 class Chain:
     """Making one checks everything that needs no Slurm, and freezes the code and the config."""
 
     def __init__(self, config: Config, site: SiteProfile, steering: Steering = NO_STEERING) -> None:
-        if config.init_from and not latest_checkpoint(config.run_dir):
-            # Pin the step, since that run may go on.
-            init = config.init.model_copy(update={"step": lineage.find_parent(config).step})
-            config = config.model_copy(update={"init": init})
+        config = pin_step(config)
         self.config, self.stages = config, plan_stages(config, site, steering)
         self.frozen, self.folder = freeze_config(config), config.run_dir / FOLDER
         self._digest = " ".join([self.frozen.digest, *steering.flags()])
+        self._parent_job: int | None = None
         for stage in self.stages:  # refuse bad settings before any file is written
             render(self._job(stage, site, self.folder / "archive"))
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -55,6 +53,7 @@ class Chain:
 
     def check(self) -> None:
         """Ask Slurm whether it would take every job."""
+        parent_job(self.config)
         for label, job in self.jobs.items():
             try:
                 commands.check(render(job))
@@ -70,6 +69,8 @@ class Chain:
             self._drop_finished_arrays(before, queued)
             self.write_scripts()
             record = Submission(frozen=self._digest, last_step=self.config.train.last_step)
+            self._parent_job, planned = parent_job(self.config), planned_run(self.config)
+            record.behind = self.config.init_from if self._parent_job else before.behind
             outcomes: dict[str, Outcome] = {}
             try:
                 for stage in self.stages:
@@ -80,6 +81,7 @@ class Chain:
                 )
                 raise
             record.save(self.config.run_dir)
+            planned.save()
         return list(outcomes.values())
 
     def _submit(
@@ -101,8 +103,9 @@ class Chain:
         if job_id and any(x.action == "queued" for x in waits_for):
             commands.cancel([job_id])  # the job that it waits for has failed
             job_id = None
+        behind = self._parent_job if stage.label == "train" else None
         if job_id is None:
-            after = [x.job_id for x in waits_for if x.job_id]
+            after = list(filter(None, [behind, *(x.job_id for x in waits_for)]))
             job_id, action = commands.submit(render(job), after, self.frozen.secrets), "queued"
         ours = action == "queued" or stage.owner == self.config.run_dir or (known and known.files)
         entry.job_id, entry.files = job_id, job.files if ours else None
@@ -110,7 +113,7 @@ class Chain:
         log = (
             f"{job.files}-{job_id}{'_*' if job.array else ''}.log" if ours else "another run's job"
         )
-        return Outcome(stage.label, action, job_id, log)
+        return Outcome(stage.label, action, job_id, log, behind)
 
     def _drop_finished_arrays(self, before: Submission, queued: list[commands.Queued]) -> None:
         """An array leaves no output of its own. It is done if the job after it is free to run."""

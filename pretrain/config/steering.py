@@ -6,11 +6,13 @@ from pydantic import BaseModel
 class Steering(BaseModel, frozen=True):
     """Flags and not keys: a stored config must never carry them into a later start."""
 
+    change: bool = False
+    """Allow another batch size, mix or length."""
     rewind: int | None = None
     """Go on from this kept step."""
 
     def flags(self) -> list[str]:
-        return [f"--rewind={self.rewind}"] * (self.rewind is not None)
+        return ["--change"] * self.change + [f"--rewind={self.rewind}"] * (self.rewind is not None)
 
 
 NO_STEERING = Steering()

@@ -104,10 +104,6 @@ class TrainConfig(Section):
     def last_step(self) -> int:
         return min(self.steps, self.stop_after or self.steps)
 
-    def sequences(self, step: int) -> range:
-        """The numbers of the sequences in a step's batch. Steps count from 1."""
-        return range((step - 1) * self.global_batch, step * self.global_batch)
-
 
 class ParallelConfig(Section):
     data: Count = 1

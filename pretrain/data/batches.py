@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 
 from decay_attention.boundaries import Boundaries
+from pretrain.checkpoint.history import Positions
 from pretrain.model.loss import IGNORED
 
 from .packed_windows import PackedPosition, PackedWindows
 from .sources import Source
 from .windows import Position, Window, Windows
-
-Positions = dict[str, dict[str, int]]  # each stream's position, as a checkpoint stores it
 
 
 class Batch(NamedTuple):
@@ -59,7 +58,7 @@ def pack(windows: Sequence[Window | None], length: int) -> Batch:
 
 
 class Mix:
-    """The run's sequences, numbered from 0, with the sources evenly interleaved by weight."""
+    """A phase's sequences, numbered from 0, with the sources evenly interleaved by weight."""
 
     def __init__(
         self, sources: Sequence[Source], length: int, seed: int, origin: Positions
@@ -86,6 +85,11 @@ class Mix:
     def read(self, sequence: int) -> Window:
         source, number = self.locate(sequence)
         return self.windows[source].read(number)
+
+    def may_repeat(self, source: Source) -> bool:
+        """Whether its documents have been read before with a `min_length` that is now gone."""
+        earlier = self.origin.keys() - {x.stream for x in self.sources}
+        return any(stream.startswith(f"{source.dataset.fingerprint}:") for stream in earlier)
 
     def positions(self, sequences: int) -> Positions:
         """Each stream's position after `sequences`. One that this run does not use stays put."""

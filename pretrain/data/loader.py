@@ -10,6 +10,7 @@ from torch import Tensor
 
 from decay_attention import zigzag_positions
 from decay_attention.boundaries import Boundaries
+from pretrain.checkpoint.history import Phase
 from pretrain.config import Config
 from pretrain.model.loss import IGNORED
 
@@ -42,12 +43,13 @@ class DataLoader:
         self,
         config: Config,
         sources: Sequence[Source],
+        phase: Phase,
         mix: Mix,
         data_rank: int,
         sharder: RingSharder,
         device: torch.device,
     ) -> None:
-        self._config, self._sources, self._mix = config, sources, mix
+        self._config, self._sources, self._phase, self._mix = config, sources, phase, mix
         self._data_rank, self._sharder, self._device = data_rank, sharder, device
         self._reader = ThreadPoolExecutor(1, "loader")
         self._ahead: dict[int, Future[RankBatch]] = {}
@@ -72,7 +74,7 @@ class DataLoader:
                 yield source.name, [x.to(self._device) for x in batches]
 
     def _read(self, step: int) -> RankBatch:
-        mix, own = self._mix, self._own(self._config.train.sequences(step))
+        mix, own = self._mix, self._own(self._phase.sequences(step))
         batches = self._micro_batches([mix.read(sequence) for sequence in own])
         counted = np.concatenate([x.targets.numpy() for x in batches]) != IGNORED
         positions = np.concatenate([x.positions.numpy() for x in batches])

@@ -106,7 +106,8 @@ def _was_trained_here(checkpoint: Checkpoint) -> bool:
 
 def _config(checkpoint: Checkpoint, sizes: Architecture, origin: Origin) -> dict[str, Any]:
     settings = checkpoint.settings
-    longest = max(settings["train"]["seq_len"], checkpoint.first_seq_len or 0)
+    lengths = [phase.seq_len for phase in checkpoint.phases] or [settings["train"]["seq_len"]]
+    longest = max(*lengths, checkpoint.first_seq_len or 0)
     stock = None if checkpoint.encoding_source() else stock_config(sizes, longest, origin)
     return stock or own_config(sizes, settings["attention"]["tolerance"])
 

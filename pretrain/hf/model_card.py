@@ -70,9 +70,13 @@ def model_card(
         rows["Windows, by layer"] = ", ".join(str(x or "none") for x in sizes.layer_windows)
     if (scale := config.get("length_scale", "none")) != "none":
         rows["Length scale"] = f"`{scale}`, past {config['trained_length']:,} tokens"
+    ends = [*(phase.steps_before for phase in checkpoint.phases[1:]), checkpoint.step]
+    phases = ", then ".join(
+        f"{end - x.steps_before:,} steps of {x.global_batch:,} sequences of {x.seq_len:,} tokens"
+        for x, end in zip(checkpoint.phases, ends, strict=False)
+    )
     history = (
-        f"Trained with decay-pretrain for {checkpoint.step:,} steps of {train['global_batch']:,} "
-        f"sequences of {train['seq_len']:,} tokens, in {train['dtype']}."
+        f"Trained with decay-pretrain for {phases}, in {train['dtype']}."
         if checkpoint.step
         else "Converted with decay-pretrain, and not trained further."
     )

@@ -1,5 +1,6 @@
 """Read runs and evaluations, and group the runs that differ only in their seed."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -130,11 +131,16 @@ def _label(runs: list[RunResults], groups: list[list[RunResults]]) -> str:
 
 
 def _load_run(folder: Path) -> RunResults:
-    read_record(folder)
+    phases = read_record(folder).phases
     try:
         settings = essentials(yaml.safe_load((folder / SETTINGS).read_bytes()))
     except (yaml.YAMLError, AttributeError, KeyError):
         raise UserError(f"{folder / SETTINGS} is damaged; restore it") from None
+    if phases[1:]:  # runs that end alike are one experiment only if they also began alike
+        settings["--change"] = [
+            (x.global_batch, x.seq_len, x.packing, x.sources, then.steps_before)
+            for x, then in itertools.pairwise(phases)
+        ]
     stride = max(1, settings["train.steps"] // _MOST_POINTS)
     sums: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(lambda: [0, 0]))
     ends: dict[str, dict[int, int]] = defaultdict(dict)  # the last step of each stretch

@@ -4,7 +4,7 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +12,7 @@ import yaml
 from pydantic import BaseModel, Field, ValidationError
 
 from data_prep.atomic import atomic_file
+from pretrain.checkpoint.history import Phase
 from pretrain.config import Config
 from pretrain.config.run import default_settings, flattened
 from pretrain.errors import UserError
@@ -58,6 +59,8 @@ class RunRecord(BaseModel):
     end_time: float | None = None
     tracking_uri: str | None = None
     """Without credentials. None is the folder's own store."""
+    phases: list[Phase] = []
+    """As of the last start, for the steps that no checkpoint has yet. A resume never reads them."""
     rewinding: Rewind | None = None
     """One that has begun. The next start ends it."""
 
@@ -102,21 +105,22 @@ def check_fresh_start(run_dir: Path) -> None:
 def open_run_folder(
     config: Config,
     step: int,
-    fingerprints: dict[str, str] | None = None,
+    phases: Sequence[Phase] = (),
     asked_to_rewind: int | None = None,
 ) -> RunRecord:
-    """Get ready to go on from `step`. `fingerprints` has each source's, by name."""
+    """Get ready to go on from `step`."""
     run_dir = config.run_dir
     run_dir.mkdir(parents=True, exist_ok=True)
     parameters = {key: str(value) for key, value in flattened(config.record()).items()}
-    parameters |= flattened({"code": code_version(), "fingerprint": fingerprints or {}})
+    fingerprints = {name: x.fingerprint for last in phases[-1:] for name, x in last.sources.items()}
+    parameters |= flattened({"code": code_version(), "fingerprint": fingerprints})
     previous = read_record(run_dir) if (run_dir / IDENTITY).exists() else None
     record = (
         _next_record(run_dir, previous, step, parameters)
         if previous
         else _new_record(step, parameters)
     )
-    record.starts[-1].asked_to_rewind = asked_to_rewind
+    record.phases, record.starts[-1].asked_to_rewind = list(phases), asked_to_rewind
     # This order is safe against a kill: run.json comes first, and old rows go before a new key.
     if previous is None:
         write_record(run_dir, record)

@@ -1,4 +1,4 @@
-"""What a run takes from the checkpoint before it: its own when it resumes, or `init_from`."""
+"""The model that a run takes from the checkpoint before it: its own, or that of `init_from`."""
 
 import dataclasses
 import re
@@ -7,7 +7,12 @@ from typing import Any
 
 import torch
 
-from pretrain.checkpoint.finding import find_checkpoint, latest_checkpoint
+from pretrain.checkpoint.finding import (
+    checkpoint_path,
+    checkpoint_paths,
+    find_checkpoint,
+    latest_checkpoint,
+)
 from pretrain.checkpoint.format import Checkpoint
 from pretrain.config import Config
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS, parts_of
@@ -17,8 +22,10 @@ from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
 from pretrain.model.user_encoding import UserEncoding
 
-# These may not change on a resume: the step would no longer tell which data has been seen.
-_FIXED_ON_RESUME = ("seed", "train.seq_len", "train.global_batch", "train.only_gates")
+from .planned import Planned, read_planned
+
+Parent = Checkpoint | Planned
+
 _FREE_ON_RESUME = ("seed", "length_scale", "trained_length")
 _FREE_ON_INIT = (
     *_FREE_ON_RESUME,
@@ -43,6 +50,14 @@ def find_parent(config: Config) -> Checkpoint:
     return parent
 
 
+def expected_parent(config: Config) -> Parent:
+    """`find_parent`, or for a run that is submitted and lacks that checkpoint, its plan."""
+    run, step = config.init_from, config.init.step
+    assert run is not None
+    is_saved = checkpoint_paths(run) if step is None else checkpoint_path(run, step).exists()
+    return (None if is_saved else read_planned(run)) or find_parent(config)
+
+
 def find_start(config: Config) -> Checkpoint:
     """For a config with `init_from`: the run's own newest checkpoint, or else that one's.
 
@@ -53,7 +68,7 @@ def find_start(config: Config) -> Checkpoint:
 
 def inherited_model(config: Config, stated: dict[str, Any]) -> dict[str, Any]:
     """Defaults for the `model.` keys, given those that the user has `stated`."""
-    before = find_start(config)
+    before = latest_checkpoint(config.run_dir) or expected_parent(config)
     model = flattened(before.settings["model"], "model.")
     old = model["model.encoding"]
     new = str(stated.get("model.encoding", old))
@@ -74,7 +89,7 @@ def inherited_model(config: Config, stated: dict[str, Any]) -> dict[str, Any]:
 
 
 def _retrofit(
-    config: Config, stated: dict[str, Any], before: Checkpoint, names: list[str]
+    config: Config, stated: dict[str, Any], before: Parent, names: list[str]
 ) -> dict[str, Any]:
     """A decay that is added starts near 0, and can grow fast."""
     old, new = ([parts_of(name) for name in x] for x in (before.architecture.encodings, names))
@@ -123,53 +138,18 @@ def unsaved_length_scale(architecture: Architecture, last: Checkpoint) -> str | 
     )
 
 
-def check_resume(
-    config: Config,
-    architecture: Architecture,
-    fingerprints: dict[str, str],
-    user: UserEncoding | None,
-    checkpoint: Checkpoint,
-) -> None:
-    def fixed(settings: dict[str, Any], sizes: Architecture) -> dict[str, Any]:
-        flat = flattened(settings)
-        mix = [x for x in flat if x.startswith("data.") and x.endswith((".weight", ".min_length"))]
-        keys = {key: flat.get(key) for key in (*_FIXED_ON_RESUME, *mix)}
-        return keys | _model(sizes, _FREE_ON_RESUME)
-
-    changes = _changes(
-        fixed(checkpoint.settings, checkpoint.architecture), fixed(config.record(), architecture)
-    )
-    for name, fingerprint in fingerprints.items():
-        if checkpoint.fingerprints.get(name) != fingerprint:
-            key = "data.path" if config.data.path else f"data.sources.{name}.path"
-            changes.append(f"{key} holds other data")
-    if user and user.source != checkpoint.encoding_source():
-        changes.append("the encoding's file has changed")
-    if changes:
-        raise UserError(
-            f"cannot resume {checkpoint.path}: {'; '.join(changes)}. Restore the run's settings, "
-            f"or choose another run_dir, with init_from={config.run_dir} to keep the weights"
-        )
-
-
 def check_parent(
-    config: Config, architecture: Architecture, user: UserEncoding | None, parent: Checkpoint
+    config: Config, architecture: Architecture, user: UserEncoding | None, parent: Parent
 ) -> None:
     old = parent.architecture
     has_slopes = any(x not in BUILTIN_ENCODINGS or parts_of(x).decay for x in old.encodings)
     free = _FREE_ON_INIT if has_slopes else (*_FREE_ON_INIT, "slope_order")
-    changes = _changes(_model(old, free), _model(architecture, free))
+    changes = model_changes(old, architecture, free)
     # Another gain would give the stored γ another meaning.
     options = changed_options(old, architecture)
     if any(name.endswith((".strength", ".factor")) for name in parent.names()):
         changes += [x for x in options if x.startswith(("model.gape.gain", "model.decay.gain"))]
-    wanted = {}
-    for layer in range(architecture.layers):
-        encoding = architecture.build_encoding(layer, user.cls if user else None, torch.float32)
-        for name, parameter in encoding.named_parameters(
-            f"model.layers.{layer}.self_attn.encoding"
-        ):
-            wanted[stored_name(name, parent)] = parameter.shape
+    wanted = {stored_name(x, parent): shape for x, shape in gate_shapes(architecture, user).items()}
     lost = [x for x in parent.names() if ".encoding." in x and wanted.get(x) != parent.shape(x)]
     if lost:
         changes.append(f"model.encoding {architecture.encoding_label} has no place for {lost[0]}")
@@ -182,6 +162,16 @@ def check_parent(
         raise UserError(f"init.optimizer: {parent.path} has weights only; set it to false")
 
 
+def gate_shapes(sizes: Architecture, user: UserEncoding | None) -> dict[str, tuple[int, ...]]:
+    """Of the encoding's parameters, by name."""
+    shapes = {}
+    for layer in range(sizes.layers):
+        encoding = sizes.build_encoding(layer, user.cls if user else None, torch.float32)
+        for name, x in encoding.named_parameters(f"model.layers.{layer}.self_attn.encoding"):
+            shapes[name] = tuple(x.shape)
+    return shapes
+
+
 def changed_options(old: Architecture, new: Architecture) -> list[str]:
     """How the windows differ, and the options that both encodings have."""
 
@@ -192,10 +182,10 @@ def changed_options(old: Architecture, new: Architecture) -> list[str]:
         return flattened(sections | own | {"layer_windows": sizes.layer_windows}, "model.")
 
     before, now = options(old), options(new)
-    return _changes(*({key: x[key] for key in before if key in now} for x in (before, now)))
+    return differences(*({key: x[key] for key in before if key in now} for x in (before, now)))
 
 
-def stored_name(name: str, checkpoint: Checkpoint) -> str:
+def stored_name(name: str, checkpoint: Parent) -> str:
     """A parameter's name in `checkpoint`. Each part put around a decay adds `decay.` to its own."""
     if checkpoint.architecture.encoding not in BUILTIN_ENCODINGS:
         return name
@@ -203,12 +193,15 @@ def stored_name(name: str, checkpoint: Checkpoint) -> str:
     return next(filter(checkpoint.has, names), name)
 
 
-def _model(architecture: Architecture, without: Sequence[str]) -> dict[str, Any]:
-    fields = dataclasses.asdict(architecture)
-    return flattened({key: fields[key] for key in fields if key not in without}, "model.")
+def model_changes(
+    old: Architecture, new: Architecture, free: Sequence[str] = _FREE_ON_RESUME
+) -> list[str]:
+    fields = map(dataclasses.asdict, (old, new))
+    before, now = (flattened({k: x[k] for k in x if k not in free}, "model.") for x in fields)
+    return differences(before, now)
 
 
-def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return [
         f"{key} was {before.get(key)} and is {now.get(key)}"
         for key in before | now

@@ -27,8 +27,20 @@ def load_config(
     config = fill(Config, settings, str(source))
     runs = (x for x in (config.run_dir, sibling) if x and os.path.lexists(x / IDENTITY))
     if run := next(runs, None):
-        return fill(Config, _as_it_began(settings, run), str(source))
+        config = fill(Config, _as_it_began(settings, run), str(source))
+    span = settings.get("model.gape.span")
+    if run == config.run_dir and config.model.gape.span and not (span and span.value):
+        _keep_span(config)
     return config
+
+
+def _keep_span(config: Config) -> None:
+    """GAPE's span defaults to the length that the run began with, whatever it has now."""
+    from pretrain.checkpoint.finding import latest_checkpoint  # imports torch
+
+    if newest := latest_checkpoint(config.run_dir):
+        gape = config.model.gape
+        gape.span = newest.settings["model"]["gape"]["span"] or gape.span
 
 
 def _as_it_began(settings: dict[str, Setting], run: Path) -> dict[str, Setting]:

@@ -1,14 +1,68 @@
 """What a resume makes of settings that differ from its checkpoint's."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from pretrain.checkpoint.finding import checkpoint_paths, step_of
 from pretrain.checkpoint.format import Checkpoint
+from pretrain.checkpoint.history import Phase, continued
 from pretrain.config import Config
 from pretrain.config.data import DataConfig
-from pretrain.config.run import flattened
+from pretrain.config.run import default_settings, flattened
+from pretrain.errors import UserError
+from pretrain.model.architecture import Architecture
+from pretrain.model.user_encoding import UserEncoding
 
+from .lineage import differences, model_changes
+
+_FIXED = ("seed", "train.only_gates")
 _ONLY_AT_THE_FIRST_STEP = ("init_from", "init.step", "init.optimizer", "init.data_position")
+
+
+def check_resume(
+    config: Config, architecture: Architecture, user: UserEncoding | None, resume: Checkpoint
+) -> None:
+    """For what not even `--change` allows."""
+    settings = (default_settings() | flattened(x) for x in (resume.settings, config.record()))
+    changes = differences(*({key: x[key] for key in _FIXED} for x in settings))
+    changes += model_changes(resume.architecture, architecture)
+    if user and user.source != resume.encoding_source():
+        changes.append("the encoding's file has changed")
+    if changes:
+        raise UserError(
+            f"cannot resume {resume.path}: {'; '.join(changes)}. Restore the run's settings, "
+            f"or choose another run_dir, with init_from={config.run_dir} to keep the weights"
+        )
+
+
+def next_phases(config: Config, wanted: Phase, resume: Checkpoint, change: bool) -> list[Phase]:
+    phases = continued(resume.phases, resume.step, resume.positions, wanted)
+    if change or len(phases) == len(resume.phases):
+        return phases
+    last = resume.phases[-1]
+    changes = differences(_keys(last, resume.settings), _keys(wanted, config.record()))
+    for name, source in wanted.sources.items():
+        if name in last.sources and last.sources[name].fingerprint != source.fingerprint:
+            changes.append(f"{_prefix(name, config.record())}path holds other data")
+    raise UserError(
+        f"cannot resume {resume.path}: {'; '.join(changes)}. Add --change to go on like this in "
+        f"the same run, restore the run's settings, or choose another run_dir, with "
+        f"init_from={config.run_dir} to keep the weights"
+    )
+
+
+def _keys(phase: Phase, settings: dict[str, Any]) -> dict[str, Any]:
+    keys: dict[str, Any] = {"train.seq_len": phase.seq_len, "data.packing": phase.packing}
+    for name, source in phase.sources.items():
+        prefix = _prefix(name, settings)
+        keys[f"{prefix}min_length"] = source.min_length
+        if settings["data"]["sources"]:
+            keys[f"{prefix}weight"] = source.weight
+    return keys | {"train.global_batch": phase.global_batch}
+
+
+def _prefix(source: str, settings: dict[str, Any]) -> str:
+    return f"data.sources.{source}." if settings["data"]["sources"] else "data."
 
 
 def warmup_steps(config: Config, resume: Checkpoint | None) -> int:

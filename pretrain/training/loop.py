@@ -72,9 +72,9 @@ def run_loop(
 
 
 def _step(trainer: Trainer) -> dict[str, Any]:
-    spec, train, step = trainer.spec, trainer.spec.config.train, trainer.step + 1
+    spec, step = trainer.spec, trainer.step + 1
     row = {"step": step, "loss": None, "grad_norm": None, "lr": learning_rate(spec.schedule, step)}
-    row["tokens"] = step * train.global_batch * train.seq_len
+    row["tokens"] = spec.phase.tokens(step)
     if spec.config.data.skips(step):
         trainer.step = step
         return row

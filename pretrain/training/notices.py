@@ -38,6 +38,10 @@ def without_effect(spec: RunSpec) -> Iterator[str]:
     train, default = spec.config.train, TrainConfig()
     if spec.resume:
         yield from too_late(spec.config, spec.resume)
+    if spec.steering.change and not spec.resume:
+        yield f"--change has no effect: {spec.config.run_dir} has no checkpoint, and starts anew."
+    if spec.is_changed and spec.phase.steps_before >= spec.last_step:
+        yield "--change has no effect: no step is left. Raise train.steps or train.stop_after."
     if spec.steering.rewind is not None and not spec.rewinds:
         yield (
             f"The last start had --rewind {spec.steering.rewind} and these settings too, so the "

@@ -8,6 +8,7 @@ import torch
 
 from decay_attention import choose_backend
 from pretrain.checkpoint.format import TOKENIZER, Checkpoint, Description
+from pretrain.checkpoint.history import Phase
 from pretrain.checkpoint.restoring import find_resume
 from pretrain.config import Config
 from pretrain.config.steering import NO_STEERING, Steering
@@ -48,6 +49,15 @@ class RunSpec(NamedTuple):
     @property
     def last_step(self) -> int:
         return self.config.train.last_step
+
+    @property
+    def phase(self) -> Phase:
+        """A job never trains in more than one."""
+        return self.description.phases[-1]
+
+    @property
+    def is_changed(self) -> bool:
+        return bool(self.resume and self.phase.steps_before == self.resume.step)
 
     @property
     def schedule(self) -> TrainConfig:
@@ -115,27 +125,29 @@ def preflight(
         architecture = dataclasses.replace(architecture, trained_length=length)
 
     fingerprints = {source.name: source.dataset.fingerprint for source in sources}
-    origin = {}
+    inherited = parent.positions if parent and config.init.data_position else {}
+    phases, is_changed = [Phase.first(config.record(), fingerprints, inherited)], False
     if resume:
-        lineage.check_resume(config, architecture, fingerprints, user, resume)
-        origin = resume.origin
-    elif parent:
-        check_tokenizer(sources[0], tokenizer_dir, parent.bos_id, parent.eos_id)
+        resuming.check_resume(config, architecture, user, resume)
+        phases = resuming.next_phases(config, phases[0], resume, steering.change)
+        is_changed = len(phases) > len(resume.phases)
+    if before and (parent or is_changed):
+        check_tokenizer(sources[0], tokenizer_dir, before.bos_id, before.eos_id)
+    if parent:
         lineage.check_parent(config, architecture, user, parent)
-        origin = parent.positions if config.init.data_position else {}
     description = Description(
         architecture,
         config.record(),
         first.bos_id,
         first.eos_id,
         warmup_steps=resuming.warmup_steps(config, resume),
-        recent_norms=resume.recent_norms if resume else [],
+        # Other batches have other norms.
+        recent_norms=resume.recent_norms if resume and not is_changed else [],
         spikes_in_a_row=resume.spikes_in_a_row if resume else 0,
         first_seq_len=before.first_seq_len if before else config.train.seq_len,
-        fingerprints=fingerprints,
-        origin=origin,
+        phases=phases,
     )
-    mix = Mix(sources, config.train.seq_len, config.seed, origin)
+    mix = Mix(sources, config.train.seq_len, config.seed, phases[-1].origin)
     tokenizer = {file.name: file.read_bytes() for file in tokenizer_dir.iterdir()}
     return RunSpec(
         config, sources, mix, user, backend, description, tokenizer, resume, parent,

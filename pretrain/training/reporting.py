@@ -31,7 +31,7 @@ def reporting(spec: RunSpec, step: int) -> Iterator[Callable[[dict[str, Any]], N
     config = spec.config
     if spec.rewinds:
         set_aside(config.run_dir, step)
-    record = open_run_folder(config, step, spec.description.fingerprints, spec.steering.rewind)
+    record = open_run_folder(config, step, spec.description.phases, spec.steering.rewind)
     print(*_opening_lines(spec, step), *steering_lines(spec, record), sep="\n", file=sys.stderr)
     interval = 0.2 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOG_LINES
     validation = ""
@@ -75,7 +75,7 @@ def reporting(spec: RunSpec, step: int) -> Iterator[Callable[[dict[str, Any]], N
 def _log_batch(spec: RunSpec, step: int) -> None:
     tokenizer = Tokenizer.from_buffer(spec.tokenizer["tokenizer.json"])
     sequences = []
-    for sequence in spec.config.train.sequences(step):
+    for sequence in spec.phase.sequences(step):
         source, number = spec.mix.locate(sequence)
         windows = spec.mix.windows[source]
         sequences.append({
@@ -100,15 +100,22 @@ def _opening_lines(spec: RunSpec, step: int) -> Iterator[str]:
         yield "parallel.context_method has no effect with parallel.context=1."
     if spec.parent:
         yield f"It starts from {spec.parent.path}."
-    counts = spec.mix.counts(train.steps * train.global_batch)
+    steps = max(0, train.steps - spec.phase.steps_before)
+    earlier = (
+        f"up to step {spec.phase.steps_before:,}" if spec.phase.steps_before else "in earlier runs"
+    )
+    counts = spec.mix.counts(steps * train.global_batch)
     for source, windows, count in zip(spec.mix.sources, spec.mix.windows, counts, strict=True):
         first, last = windows.epochs(0), windows.epochs(count)
         yield (
-            f"{source.name}: {train.steps:,} steps are {last - first:,.3g} epochs of "
-            f"{windows.tokens:,} tokens{f', after {first:,.3g} in earlier runs' if first else ''}."
+            f"{source.name}: {steps:,} steps are {last - first:,.3g} epochs of "
+            f"{windows.tokens:,} tokens{f', after {first:,.3g} {earlier}' if first else ''}."
         )
         if isinstance(windows, PackedWindows):
             yield f"{source.name} is packed by best fit, with {windows.padding:.2%} padding."
+        if spec.mix.may_repeat(source):
+            how = "goes on" if source.stream in spec.mix.origin else "starts again"
+            yield f"{source.name} {how} with another min_length, so documents may come again."
         if windows.new_epoch_reason:
             yield f"{source.name} begins a new epoch: {windows.new_epoch_reason}."
     for source in spec.sources if config.validation.sequences else ():

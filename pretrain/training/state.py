@@ -38,7 +38,7 @@ def take_snapshot(trainer: Trainer) -> Snapshot:
         milestone=bool(every and trainer.step % every == 0),
         recent_norms=list(trainer.spikes.norms),
         spikes_in_a_row=trainer.spikes.in_a_row,
-        positions=spec.mix.positions(config.train.sequences(trainer.step).stop),
+        positions=spec.mix.positions(spec.phase.sequences(trainer.step).stop),
     )
     source = spec.user_encoding.source if spec.user_encoding else None
     return Snapshot(description, probe(trainer), copy_pieces(trainer), spec.tokenizer, source)

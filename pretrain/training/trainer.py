@@ -57,7 +57,7 @@ class Trainer:
         self.spec, config, begins = spec, spec.config, spec.description
         sharder = RingSharder(config, self.ring.rank(), spec.backend)
         self.loader = DataLoader(
-            config, spec.sources, spec.mix, self.data_rank, sharder, self.device
+            config, spec.sources, spec.phase, spec.mix, self.data_rank, sharder, self.device
         )
         self.spikes = SpikeGuard(config.train, begins.recent_norms, begins.spikes_in_a_row)
 

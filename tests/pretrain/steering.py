@@ -24,17 +24,17 @@ class Run:
         return preflight(self.config(*keys), steering=Steering(**flags))
 
     def train(self, *keys, **flags):
-        """On a rank. Return what it printed."""
-        from pretrain.training.rank import run_rank
-
-        with contextlib.redirect_stderr(log := io.StringIO()):
-            run_rank(self.config(*keys), on_failure=fail, steering=Steering(**flags))
-        dist.barrier()
-        return log.getvalue()
+        return train(self.config(*keys), **flags)
 
 
-def fail(failure):
-    print(failure.report, flush=True)
+def train(config, **flags):
+    """On a rank. Return what it printed."""
+    from pretrain.training.rank import run_rank
+
+    with contextlib.redirect_stderr(log := io.StringIO()):
+        run_rank(config, on_failure=print, steering=Steering(**flags))
+    dist.barrier()
+    return log.getvalue()
 
 
 def launch(ranks, story, *arguments):

@@ -5,6 +5,7 @@ step's export and evaluation; and the documents and the unbroken run's metrics, 
 """
 
 import json
+import os
 import tarfile
 from pathlib import Path
 
@@ -13,8 +14,10 @@ import torch
 
 from pretrain.cli.main import main
 from pretrain.runs.loading import load_config
+from pretrain.runs.metrics import read_metrics
 from pretrain.runs.rows import read_rows
 from tests.pretrain.small_runs import assert_same_curve, in_layout, metrics_of
+from tests.pretrain.steering import launch, train
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +39,33 @@ def test_the_run_resumes_in_another_layout():
     keys = ["run_dir=run", "data.path=data", "train.stop_after=", "parallel.tensor=1"]
     (found,) = in_layout(metrics_of, [load_config("run/config.yaml", keys)])
     assert_same_curve(found, list(read_rows(Path("unbroken.jsonl"))))
+
+
+def steer(folder):
+    os.chdir(folder)
+    keys = ["run_dir=run", "data.path=data", "train.stop_after=", "parallel.tensor=1"]
+    first = load_config("run/config.yaml", [*keys, "tracking.uri=off"])
+    longer = ["train.steps=600", "train.stop_after=4", "train.global_batch=1"]
+    log = train(load_config("run/config.yaml", [*keys, *longer, "tracking.uri=off"]), change=True)
+    train(first, rewind=3)
+    return first.train, log
+
+
+def test_the_run_is_inspected_extended_changed_and_rewound(tmp_path, capsys):
+    line = ["inspect", "run", "--step=3", "--documents"]
+    assert main(line) == 2
+    assert "give its folder as --data" in capsys.readouterr().err
+    assert main([*line, "--data=data"]) == 0
+    documents = list(read_rows(Path("documents.jsonl")))
+    for x in map(json.loads, capsys.readouterr().out.splitlines()):
+        assert x["tokens"] == [*documents[x["document"]]["tokens"], 256][x["start"] : x["stop"]]
+
+    first, log = launch(1, steer, tmp_path)
+    assert "keeps its warm-up" in log
+    assert "spike_window" not in log  # a key that is newer than the run has not changed
+    tokens = read_metrics(Path("run/rewound-1"))[-1]["tokens"]
+    assert tokens == (3 * first.global_batch + 1) * first.seq_len
+    assert_same_curve(read_metrics(Path("run")), list(read_rows(Path("unbroken.jsonl"))))
 
 
 @pytest.mark.parametrize("model", ["run", "export"])

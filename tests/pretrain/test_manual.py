@@ -34,6 +34,7 @@ ELSEWHERE = {
     "--site|fetch |runs/long|runs/queued": "Slurm; cluster/ has the like",
     "sweep |study|runs/pairs": "many runs, or one of them; test_sweep.py has the like",
     "exports/mean": "a longer run; test_averaging.py has the like",
+    "runs/steered": "a run of some length; test_change.py and test_rewinding.py have the like",
     "example.org": "a server; test_tracking.py has the like",
 }
 

@@ -21,6 +21,7 @@ from pretrain.config.files import shipped
 from pretrain.runs.folder import read_record
 from pretrain.runs.loading import load_config
 from pretrain.runs.metrics import last_rows, read_metrics
+from pretrain.runs.planned import read_planned
 from tests.pretrain.small_runs import (
     SMALL,
     USER_ENCODING,
@@ -166,6 +167,32 @@ def test_a_sweep_shares_its_preparation_and_cancel_spares_what_others_need(texts
     assert main(["cancel", f"{tmp_path}/sweep"]) == 0
     assert queued() == {int(other)}
     slurm("scancel", other)
+
+
+def test_a_run_waits_for_the_one_in_its_init_from(texts, tmp_path, capsys):
+    """Neither that run's data nor its checkpoint exists yet."""
+    keys = [f"data.path={tmp_path}/data", site_with(tmp_path, "cpu:\n  options: [--hold]\n")]
+    parent = ["submit", "tiny", *keys, f"data.inputs={texts}", f"run_dir={tmp_path}/short"]
+    child = ["submit", "tiny", *keys, f"init_from={tmp_path}/short", f"run_dir={tmp_path}/long"]
+    child += ["train.seq_len=1024", "parallel.context=2"]
+    assert main([*parent, "model.encoding=rope+gape"]) == 0
+    for key, message in {
+        "model.encoding=rope": "has no place for",
+        "model.width=64": "model.width was 128 and is 64",
+        "init.step=100": "will not keep one",
+        f"data.path={tmp_path}/typo": "typo",
+    }.items():
+        assert main([*child, key]) == 2
+        assert message in capsys.readouterr().err
+    assert main(child) == main(child) == 0
+    first, second = (jobs_of(tmp_path / name)["train"] for name in ("short", "long"))
+    assert f"afterok:{first}" in shown(second)["Dependency"]
+    frozen = read_planned(tmp_path / "long").config
+    assert (frozen.init.step, frozen.model.gape.span) == (200, 256)
+
+    assert main(["cancel", f"{tmp_path}/long"]) == main(["cancel", f"{tmp_path}/short"]) == 0
+    assert main(child) == 2
+    assert "no job in the queue" in capsys.readouterr().err
 
 
 def test_a_finished_array_is_not_queued_again_and_other_inputs_are_refused(

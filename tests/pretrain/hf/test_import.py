@@ -46,7 +46,7 @@ def saved(folder, kind, **changes):
 def loss_of(model, config):
     """Of the run's first batch, one document at a time."""
     spec, total, count = preflight(config), 0, 0
-    batch = pack([spec.mix.read(n) for n in spec.config.train.sequences(1)], config.train.seq_len)
+    batch = pack([spec.mix.read(n) for n in spec.phase.sequences(1)], config.train.seq_len)
     for tokens, targets, docs, _ in zip(*batch, strict=True):
         for own in (docs == doc for doc in docs.unique()):
             logits = model(tokens[own][None]).logits[0]

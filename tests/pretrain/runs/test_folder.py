@@ -22,7 +22,7 @@ from pretrain.runs.metrics import append_metrics, end_of_step, read_metrics
 
 def started(run_dir, last=5):
     config = Config(run_dir=run_dir)
-    open_run_folder(config, 0, {})
+    open_run_folder(config, 0)
     for step in range(1, last + 1):
         append_metrics(run_dir, {"step": step, "loss": 1 / step})
     return config
@@ -62,7 +62,7 @@ def test_a_resume_reads_only_the_end(tmp_path):
     with (tmp_path / "metrics.jsonl").open("ab") as file:
         file.writelines(b'{"step": %d, "%s": 0}\n' % (n, b"x" * 10_000) for n in range(6, 1000))
     before = bytes_read()
-    open_run_folder(config, 990, {})
+    open_run_folder(config, 990)
     assert bytes_read() - before < 1e6
     assert steps(tmp_path) == list(range(1, 991))
 
@@ -72,7 +72,7 @@ def test_a_line_that_was_cut_off_is_dropped_unless_its_row_is_whole(tmp_path, cu
     config, path = started(tmp_path), tmp_path / "metrics.jsonl"
     os.truncate(path, path.stat().st_size - cut)
     assert steps(tmp_path)[-1] == kept
-    open_run_folder(config, 5, {})
+    open_run_folder(config, 5)
     append_metrics(tmp_path, {"step": 6})
     assert steps(tmp_path) == [*range(1, kept + 1), 6]
 
@@ -113,9 +113,9 @@ def test_a_moved_run_keeps_its_key_and_a_copy_gets_its_own(tmp_path):
     started(tmp_path / "a")
     key = read_record(tmp_path / "a").key
     (tmp_path / "a").rename(tmp_path / "moved")
-    open_run_folder(Config(run_dir=tmp_path / "moved"), 5, {})
+    open_run_folder(Config(run_dir=tmp_path / "moved"), 5)
     shutil.copytree(tmp_path / "moved", tmp_path / "copy")
-    open_run_folder(Config(run_dir=tmp_path / "copy"), 5, {})
+    open_run_folder(Config(run_dir=tmp_path / "copy"), 5)
     assert read_record(tmp_path / "moved").key == key != read_record(tmp_path / "copy").key
 
 
@@ -137,7 +137,7 @@ for moment in itertools.count():
             and not function.__qualname__.startswith(("StringIO", "str.", "lock", "RLock"))
             and next(calls) == moment and os.kill(os.getpid(), signal.SIGKILL)
         )
-        run_folder.open_run_folder(config, step, {})
+        run_folder.open_run_folder(config, step)
         os._exit(0)
     if (status := os.waitstatus_to_exitcode(os.wait()[1])) != -signal.SIGKILL:
         sys.exit(status)
@@ -157,7 +157,7 @@ def test_a_kill_at_any_moment_leaves_a_folder_that_opens(tmp_path, monkeypatch, 
         check_run_folder(folder)
         if rows:
             assert "train" in yaml.safe_load((folder / "config.yaml").read_text())
-        open_run_folder(Config(run_dir=folder), step, {})
+        open_run_folder(Config(run_dir=folder), step)
         assert steps(folder) == list(range(1, step + 1))
 
 

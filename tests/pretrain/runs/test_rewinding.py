@@ -87,7 +87,7 @@ def start(config, asked):
     """What a job does to its folder."""
     if target := rewind_target(config, asked):
         set_aside(config.run_dir, target.step)
-    open_run_folder(config, (target or latest_checkpoint(config.run_dir)).step, {}, asked)
+    open_run_folder(config, (target or latest_checkpoint(config.run_dir)).step, (), asked)
 
 
 class Killed(BaseException):

@@ -16,6 +16,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pretrain.checkpoint.history import Phase, StoredSource
 from pretrain.cli.main import main
 from pretrain.config import Config
 from pretrain.errors import UserError
@@ -68,7 +69,10 @@ class Run:
     def open(self, step=0, uri=None, group=None, fingerprints=None, **train):
         tracking = {"uri": uri, "experiment": self.experiment, "group": group}
         config = Config(run_dir=self.folder, tracking=tracking, train=train)
-        open_run_folder(config, step, fingerprints or {"web": "ab12"})
+        sources = {
+            k: StoredSource(x, 1, 0, "") for k, x in (fingerprints or {"web": "ab12"}).items()
+        }
+        open_run_folder(config, step, [Phase(0, 8, 4096, "concatenate", sources, {})])
         return config
 
     def train(self, first, last, **values):
@@ -332,7 +336,7 @@ from pretrain.runs.folder import open_run_folder
 from pretrain.tracking import mirroring
 
 config = Config(run_dir=sys.argv[1])
-open_run_folder(config, 0, {})
+open_run_folder(config, 0)
 with mirroring(config):
     print(sorted({"mlflow", "torch"} & set(sys.modules)), flush=True)
     input()

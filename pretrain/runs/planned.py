@@ -1,0 +1,57 @@
+"""What a submitted run's checkpoints will be like, so that another can be queued behind it."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from data_prep.atomic import atomic_file
+from pretrain.config import Config
+from pretrain.errors import UserError
+from pretrain.model.architecture import Architecture
+
+_FILE = Path("slurm", "planned.json")
+
+
+@dataclasses.dataclass(frozen=True)
+class Planned:
+    """It stands in for a `Checkpoint` in the checks of `init_from`."""
+
+    path: Path  # of the run
+    settings: dict[str, Any]  # a `Config.record()`
+    architecture: Architecture  # its vocabulary may not be known yet
+    first_seq_len: int | None
+    gates: dict[str, tuple[int, ...]]  # the shapes of the encoding's parameters
+    tokenizer: str  # as `--tokenizer`
+    format_version: Literal[1] = 1
+    has_optimizer_state = True
+
+    @property
+    def config(self) -> Config:
+        return Config.model_validate(self.settings)
+
+    def names(self) -> list[str]:
+        return list(self.gates)
+
+    def has(self, name: str) -> bool:
+        return name in self.gates
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.gates[name]
+
+    def save(self) -> None:
+        with atomic_file(self.path / _FILE) as file:
+            file.write(TypeAdapter(Planned).dump_json(self, indent=1))
+
+
+def read_planned(run_dir: Path) -> Planned | None:
+    if not (path := run_dir / _FILE).exists():
+        return None
+    try:
+        planned = TypeAdapter(Planned).validate_json(path.read_bytes())
+    except ValidationError:
+        raise UserError(
+            f"{path} is damaged, or of a later release; submit that run again"
+        ) from None
+    return dataclasses.replace(planned, path=run_dir)
