@@ -77,13 +77,14 @@ def plan_stages(config: Config, site: SiteProfile, steering: Steering = NO_STEER
     run, target = config.run_dir, rewind_target(config, steering.rewind)
     newest = target or latest_checkpoint(run)
     step = max(config.train.last_step, newest.step if newest else 0)
-    last, trained = checkpoint_path(run, step), bool(newest and newest.step == step and not target)
+    last, reached = checkpoint_path(run, step), bool(newest and newest.step == step)
+    trained = reached and not target  # a rewind is the training job's work, even with no step left
     after, progress = tuple(stage.label for stage in stages), run / "checkpoints" / "step-*"
     arguments = ["train", CONFIG, *steering.flags()]
     stages.append(Stage("train", arguments, last, trained, run, after, "ranks", 1, progress))
     export = run / f"export-{step}"
     arguments = ["export", str(run), "--out", str(export)]
-    stages.append(Stage("export", arguments, export, trained and export.exists(), run, ("train",)))
+    stages.append(Stage("export", arguments, export, reached and export.exists(), run, ("train",)))
     return stages + (_evaluate(config, site, step, trained) if config.evaluation.tasks else [])
 
 

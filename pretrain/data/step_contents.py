@@ -36,7 +36,8 @@ class StepContents:
 
     def __init__(self, run_dir: Path, step: int, elsewhere: Sequence[Path] = ()) -> None:
         record = read_record(run_dir)
-        if not 1 <= step <= (steps := int(record.parameters()["train.steps"])):
+        steps = int(record.parameters()["train.steps"])
+        if not 1 <= step <= steps:
             raise UserError(f"--step: {run_dir} has steps 1 to {steps:,}; choose one of those")
         phases = record.phases or _phases_of_checkpoint(run_dir)
         self.step, self.phase = step, phase_of(phases, step)

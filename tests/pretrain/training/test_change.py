@@ -152,6 +152,7 @@ def test_what_is_refused(told, data, capsys):
             run.spec(*keys, *more, **flags)
     for words, message in [
         ([run.folder, "--step=7"], "has steps 1 to 6"),
+        ([run.folder, "--step=0"], "has steps 1 to 6"),
         ([run.folder], "add --step N"),
         ([data, "--step=1"], "give the run_dir of a run"),
     ]:
