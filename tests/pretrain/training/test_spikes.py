@@ -7,6 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pretrain.checkpoint.finding import checkpoint_path
+from pretrain.checkpoint.format import Checkpoint
 from pretrain.config.training import TrainConfig
 from pretrain.runs.metrics import read_metrics
 from pretrain.runs.rows import read_rows
@@ -40,13 +42,14 @@ def test_skips_end_whatever_comes_and_wherever_the_run_resumes(norms, stop):
 
 LAYOUTS = (
     "parallel.data=2",
-    "parallel.data=2 parallel.zero=1 train.dtype=bfloat16",
     "parallel.data=2 parallel.zero=3",
-    "parallel.pipeline=2 model.layers=2",
+    "parallel.pipeline=2 model.layers=2 train.dtype=bfloat16",  # ZeRO-1's other optimizer
 )
+KEYS = ("train.steps=5", "checkpoint.every=1")
+GUARD = ("train.spike_sigmas=50", "train.spike_window=6")
 
 
-def story(data, folder, layouts):
+def story(data, folder):
     from pretrain.training.forward_backward import ForwardBackward
     from pretrain.training.trainer import Trainer
 
@@ -56,18 +59,21 @@ def story(data, folder, layouts):
         return step(trainer)
 
     Trainer.train_step = train_step
-    for layout in layouts:
-        keys = ["train.steps=5", *layout.split()]
-        Run(data, folder / layout / "named", *keys).train("data.skip_batches=[4]")
-        run = Run(data, folder / layout / "run", *keys)
-        run.train("train.stop_after=3")  # the norms are kept even while it is off
-        run.train("train.spike_sigmas=50", "train.spike_window=6")
+    for layout in LAYOUTS:
+        run = Run(data, folder / layout, *KEYS, *layout.split())
+        if layout == LAYOUTS[0]:
+            Run(data, folder / "named", *run.keys).train("data.skip_batches=[4]")
+            run.train("train.stop_after=3")  # the norms are kept even while it is off
+        run.train(*GUARD)
 
 
-@pytest.mark.parametrize("layouts", [LAYOUTS[:3], LAYOUTS[3:]], ids=["zero", "pipeline"])
-def test_a_spike_leaves_weights_and_moments_as_they_were(data, tmp_path, layouts):
-    launch(2, story, data, tmp_path, layouts)
-    for folder in (tmp_path / layout for layout in layouts):
-        assert_same_state(folder / "run", folder / "named")
-        assert [row.get("spike") for row in read_metrics(folder / "run")[3:]] == [1, 0]
-        assert [row["step"] for row in read_rows(folder / "run/skipped_batches.jsonl")] == [4]
+def test_a_spike_leaves_weights_and_moments_as_they_were(data, tmp_path):
+    launch(2, story, data, tmp_path)
+    assert_same_state(tmp_path / LAYOUTS[0], tmp_path / "named")
+    for run in (tmp_path / layout for layout in LAYOUTS):
+        assert [row["spike"] for row in read_metrics(run)[3:]] == [1, 0]
+        assert [row["step"] for row in read_rows(run / "skipped_batches.jsonl")] == [4]
+        before, after = (Checkpoint(checkpoint_path(run, step)) for step in (3, 4))
+        assert after.optimizer_steps == 3
+        for state in ("weight", "exp_avg", "exp_avg_sq"):
+            assert all(before.read(x, state).equal(after.read(x, state)) for x in before.names())
