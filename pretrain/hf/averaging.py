@@ -42,28 +42,33 @@ def read_mean(checkpoints: Sequence[Checkpoint], name: str) -> Tensor:
         return checkpoints[0].read(name)
     total = torch.zeros(checkpoints[0].shape(name), dtype=torch.float64)
     for checkpoint in checkpoints:
-        for part, values in _chunks(total, checkpoint.read(name)):
-            part += values
+        _add(total, checkpoint.read(name))
     return total.div_(len(checkpoints)).float()
 
 
 def check_mean(folder: Path, checkpoints: Sequence[Checkpoint]) -> None:
-    """Read the export back: the steps' distances from each weight must cancel, but for rounding."""
     files = WeightFiles.in_folder(folder)
     for name in checkpoints[0].names():
-        stored = files.read(name)
-        distances = torch.zeros(stored.shape, dtype=torch.float64)
-        for checkpoint in checkpoints:
-            for part, values, mean in _chunks(distances, checkpoint.read(name), stored):
-                part += values.double() - mean
-        dtype = torch.finfo(stored.dtype)
-        least = max(_FLOAT64_NOISE, dtype.smallest_normal * dtype.eps)
-        for part, mean in _chunks(distances, stored):
-            if not (part.abs() / len(checkpoints) <= dtype.eps * mean.double().abs() + least).all():
-                raise UserError(
-                    f"the exported {name} is not the mean of the steps', so nothing was written. "
-                    "If no job was changing those checkpoints, please report this"
-                )
+        if not _is_mean(files, checkpoints, name):
+            raise UserError(
+                f"the exported {name} is not the mean of the steps', so nothing was written. "
+                "If no job was changing those checkpoints, please report this"
+            )
+
+
+def _is_mean(files: WeightFiles, checkpoints: Sequence[Checkpoint], name: str) -> bool:
+    """The steps' distances from the written weight must cancel, but for its rounding."""
+    steps = len(checkpoints)
+    distances = files.read(name).double().mul_(-steps)
+    for checkpoint in checkpoints:
+        _add(distances, checkpoint.read(name))
+    written = files.read(name)
+    dtype = torch.finfo(written.dtype)
+    least = max(_FLOAT64_NOISE, dtype.smallest_normal * dtype.eps)
+    return all(
+        (distance.abs() / steps <= dtype.eps * mean.double().abs() + least).all()
+        for distance, mean in _chunks(distances, written)
+    )
 
 
 def _check_alike(older: Checkpoint, newest: Checkpoint, rescaling: Rescaling) -> None:
@@ -85,6 +90,11 @@ def _check_alike(older: Checkpoint, newest: Checkpoint, rescaling: Rescaling) ->
         raise UserError(
             f"cannot average {older.path} with step {newest.step}: {'; '.join(changes)}. {advice}"
         )
+
+
+def _add(total: Tensor, values: Tensor) -> None:
+    for part, addend in _chunks(total, values):
+        part += addend
 
 
 def _chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
