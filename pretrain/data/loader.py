@@ -20,7 +20,9 @@ from .windows import Window, Windows
 
 class RankBatch(NamedTuple):
     micro_batches: list[MicroBatch]
-    context: Tensor  # [2, sources]: how many tokens have a target, and the sum of their contexts
+    # [3, sources]: how many tokens have a target, the sum of their contexts, and the padding.
+    # The last is that of whole sequences, so every rank of a ring counts it.
+    context: Tensor
 
 
 class RingSharder:
@@ -73,20 +75,22 @@ class DataLoader:
 
     def _read(self, step: int) -> RankBatch:
         mix, own = self._mix, self._own(self._config.train.sequences(step))
-        batches = self._micro_batches([mix.read(sequence) for sequence in own])
+        windows = [mix.read(sequence) for sequence in own]
+        batches = self._micro_batches(windows)
         counted = np.concatenate([x.targets.numpy() for x in batches]) != IGNORED
         positions = np.concatenate([x.positions.numpy() for x in batches])
         sources = [mix.locate(sequence)[0] for sequence in own]
+        padding = [self._config.train.seq_len - len(window.tokens) for window in windows]
         context = [
-            np.bincount(sources, values.sum(1), len(mix.sources))
-            for values in (counted, counted * (positions + 1))
+            np.bincount(sources, values, len(mix.sources))
+            for values in (counted.sum(1), (counted * (positions + 1)).sum(1), padding)
         ]
         return RankBatch(batches, torch.from_numpy(np.stack(context)))
 
     def _own(self, sequences: range) -> range:
         return sequences[self._data_rank :: self._config.parallel.data]
 
-    def _micro_batches(self, windows: list[Window | None]) -> list[MicroBatch]:
+    def _micro_batches(self, windows: Sequence[Window | None]) -> list[MicroBatch]:
         config, size = self._config, self._config.micro_batch
         return [
             self._sharder.shard(pack(windows[first : first + size], config.train.seq_len))

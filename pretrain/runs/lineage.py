@@ -12,13 +12,16 @@ from pretrain.checkpoint.format import Checkpoint
 from pretrain.config import Config
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS, parts_of
 from pretrain.config.model import split_encoding
-from pretrain.config.run import flattened
+from pretrain.config.run import essentials, flattened
 from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
 from pretrain.model.user_encoding import UserEncoding
 
 # These may not change on a resume: the step would no longer tell which data has been seen.
-_FIXED_ON_RESUME = ("seed", "train.seq_len", "train.global_batch", "train.only_gates")
+_FIXED_ON_RESUME = (
+    *("seed", "train.seq_len", "train.global_batch", "train.only_gates"),
+    "data.packing",
+)
 _FREE_ON_RESUME = ("seed", "length_scale", "trained_length")
 _FREE_ON_INIT = (
     *_FREE_ON_RESUME,
@@ -131,7 +134,7 @@ def check_resume(
     checkpoint: Checkpoint,
 ) -> None:
     def fixed(settings: dict[str, Any], sizes: Architecture) -> dict[str, Any]:
-        flat = flattened(settings)
+        flat = essentials(settings)
         mix = [x for x in flat if x.startswith("data.") and x.endswith((".weight", ".min_length"))]
         keys = {key: flat.get(key) for key in (*_FIXED_ON_RESUME, *mix)}
         return keys | _model(sizes, _FREE_ON_RESUME)

@@ -126,8 +126,10 @@ class Trainer:
         return loss, totals["pairs"].sum((0, 1, 2)).tolist(), metrics
 
     def _context_metrics(self, context: Tensor) -> dict[str, float]:
-        tokens, seen = context.tolist()
+        tokens, seen, padding = context.tolist()
+        train = self.spec.config.train
         metrics = {"context": sum(seen) / max(1, sum(tokens))}
+        metrics["padding"] = sum(padding) / (self.ring.size() * train.global_batch * train.seq_len)
         if self.spec.config.data.sources:
             by_source = zip(self.spec.mix.sources, tokens, seen, strict=True)
             metrics |= {

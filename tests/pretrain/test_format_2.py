@@ -11,8 +11,10 @@ from pathlib import Path
 import pytest
 
 from pretrain.cli.main import main
+from pretrain.errors import UserError
 from pretrain.runs.loading import load_config
 from pretrain.runs.rows import read_rows
+from pretrain.training.preflight import preflight
 from tests.pretrain.small_runs import assert_same_curve, in_layout, metrics_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -30,6 +32,12 @@ def test_the_run_resumes_in_another_layout():
     keys = ["run_dir=run", "data.path=old/data", "train.stop_after=", "parallel.tensor=1"]
     (found,) = in_layout(metrics_of, [load_config("run/config.yaml", [*keys, "tracking.uri=off"])])
     assert_same_curve(found, list(read_rows(Path("unbroken.jsonl"))))
+
+
+def test_a_run_that_names_no_packing_was_concatenated():
+    keys = ["run_dir=run", "data.path=old/data", "tracking.uri=off", "data.packing=best_fit"]
+    with pytest.raises(UserError, match=r"data\.packing was concatenate and is best_fit"):
+        preflight(load_config("run/config.yaml", keys))
 
 
 @pytest.mark.parametrize("model", ["run", "export"])

@@ -92,6 +92,26 @@ def test_an_added_gate_starts_where_the_parent_was(data, parents, tmp_path, pare
     assert rows[-1]["validation_loss"] == pytest.approx(before, abs=1e-4)
 
 
+def test_best_fit_is_the_same_in_a_ring_and_after_a_resume(data, parents, tmp_path):
+    keys = [f"init_from={parents / 'alibi'}", "data.packing=best_fit", "data.min_length=60"]
+    keys += ["train.seq_len=320"]
+    whole, first, second = (
+        small_config(data, tmp_path / name, *keys, *more)
+        for name, more in (("whole", []), ("broken", ["train.stop_after=1"]), ("broken", []))
+    )
+    expected, _, resumed = in_layout(metrics_of, [whole, first, second])
+    assert_same_curve(resumed, expected, limit=0)
+    ring = small_config(data, tmp_path / "ring", *keys, "parallel.context=2")
+    assert_same_curve(in_layout(metrics_of, [ring])[0], expected)
+
+    mix = preflight(whole).mix
+    for row in expected:
+        batch = pack([mix.read(n) for n in whole.train.sequences(row["step"])], 320)
+        assert row["padding"] == (batch.targets < 0).double().mean().item() > 0
+    with pytest.raises(UserError, match=r"data\.packing was best_fit and is concatenate"):
+        preflight(small_config(data, whole.run_dir, *keys, "data.packing=concatenate"))
+
+
 def test_a_longer_context_sees_new_data_and_resumes_without_its_parent(data, parents, tmp_path):
     parent = shutil.copytree(parents / "rope", tmp_path / "parent")
     keys = [f"init_from={parent}", "train.seq_len=320", "train.global_batch=2", "train.steps=2"]
