@@ -132,7 +132,7 @@ def test_a_second_job_is_refused_and_ctrl_c_saves(data, tmp_path, capsys):
 def mlflow_is_never_imported(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("path")
     (folder / "mlflow.py").write_text(f"open({str(folder / 'imported')!r}, 'w').close()")
-    monkeypatch.setenv("PYTHONPATH", str(folder))
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
     yield
     assert not (folder / "imported").exists()
 
