@@ -104,9 +104,9 @@ def test_best_fit_is_the_same_in_a_ring_and_after_a_resume(data, parents, tmp_pa
     ring = small_config(data, tmp_path / "ring", *keys, "parallel.context=2")
     assert_same_curve(in_layout(metrics_of, [ring])[0], expected)
 
-    mix = preflight(whole).mix
+    spec = preflight(whole)
     for row in expected:
-        batch = pack([mix.read(n) for n in whole.train.sequences(row["step"])], 320)
+        batch = pack([spec.mix.read(n) for n in spec.phase.sequences(row["step"])], 320)
         assert row["padding"] == (batch.targets < 0).double().mean().item() > 0
     with pytest.raises(UserError, match=r"data\.packing was best_fit and is concatenate"):
         preflight(small_config(data, whole.run_dir, *keys, "data.packing=concatenate"))
