@@ -15,6 +15,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pydantic import TypeAdapter
 from safetensors.torch import load
 from torch import Tensor
 
@@ -22,14 +23,16 @@ from data_prep.atomic import atomic_file
 from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
 
+from .history import Phase, Positions
 from .pieces import Piece, StoredPiece, join_pieces, list_pieces
-from .upgrading import upgraded_architecture
+from .upgrading import implied_fields, upgraded_architecture
 
 FORMAT_VERSION = 2
 MANIFEST, ENCODING_FILE, TOKENIZER = "manifest.json", "user_encoding.py", "tokenizer"
 WEIGHTS, OPTIMIZER_STATE = "weights", "moments"  # file name prefixes, fixed by format 1
 PROBE = "probe.safetensors"
 _STORED_AS = {"optimizer_steps": "adam_steps"}  # the manifest's key, whatever the optimizer
+_PHASES = TypeAdapter(list[Phase])
 
 
 class DamagedCheckpointError(UserError):
@@ -57,11 +60,12 @@ class Description:
     step: int = 0
     optimizer_steps: int = 0  # `step`, less the steps that were skipped
     milestone: bool = False
+    warmup_steps: int = 0  # as the run has had them, whatever share of its steps that now is
+    recent_norms: list[float] = dataclasses.field(default_factory=list)  # of the steps taken
+    spikes_in_a_row: int = 0
     first_seq_len: int | None = None  # of the run that began the model; None if it was imported
-    fingerprints: dict[str, str] = dataclasses.field(default_factory=dict)  # by source
-    # Each stream's `Position` when the run began, and at this step.
-    origin: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
-    positions: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
+    phases: list[Phase] = dataclasses.field(default_factory=list)  # an import has none
+    positions: Positions = dataclasses.field(default_factory=dict)  # at this step
 
     def manifest_fields(self) -> dict[str, Any]:
         return {_STORED_AS.get(key, key): x for key, x in dataclasses.asdict(self).items()}
@@ -83,10 +87,12 @@ class Checkpoint(Description):
                 raise ValueError(f"{MANIFEST} fails its checksum")
             self._manifest = manifest
             names = (field.name for field in dataclasses.fields(Description))
-            fields = {name: manifest[_STORED_AS.get(name, name)] for name in names}
+            stored = implied_fields(manifest) | manifest
+            fields = {name: stored[_STORED_AS.get(name, name)] for name in names}
             fields["architecture"] = Architecture(
                 **upgraded_architecture(manifest, ENCODING_FILE in manifest["files"])
             )
+            fields["phases"] = _PHASES.validate_python(fields["phases"])
             super().__init__(**fields)
             for name, entry in manifest["files"].items():
                 if (path / name).stat().st_size != entry["size"]:

@@ -2,7 +2,7 @@ import argparse
 import sys
 from typing import TYPE_CHECKING
 
-from pretrain.cli.arguments import add_config, add_site
+from pretrain.cli.arguments import add_config, add_site, add_steering, steering_of
 
 if TYPE_CHECKING:
     from pretrain.cluster.submit import Chain
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     add_site(parser)
+    add_steering(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -21,7 +22,7 @@ def run(options: argparse.Namespace) -> None:
 
     from pretrain.cluster.submit import Chain
 
-    submit_all([Chain(config, site)], options.dry_run)
+    submit_all([Chain(config, site, steering_of(options))], options.dry_run)
 
 
 def submit_all(chains: list["Chain"], dry_run: bool) -> None:
@@ -39,6 +40,7 @@ def submit_all(chains: list["Chain"], dry_run: bool) -> None:
         chain.check()
     for chain in chains:
         print(chain.config.run_dir)
-        for label, action, job_id, log in chain.submit():
-            job = f" as job {job_id}; log: {log}" if job_id else ""
+        for label, action, job_id, log, behind in chain.submit():
+            waits = f", behind job {behind} of {chain.config.init_from}" if behind else ""
+            job = f" as job {job_id}{waits}; log: {log}" if job_id else ""
             print(f"  {label:14} {action}{job}", flush=True)

@@ -26,8 +26,10 @@ class Entry(BaseModel):
 class Submission(BaseModel):
     format_version: Literal[1] = 1
     frozen: str = ""
-    """A digest of the config that the jobs run."""
+    """A digest of the config that the jobs run, and the flags of the training."""
     last_step: int = 0
+    behind: Path | None = None
+    """The run whose end it was queued to wait for."""
     stages: list[Entry] = []
 
     @classmethod

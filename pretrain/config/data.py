@@ -1,7 +1,7 @@
 """The `data` section of the config."""
 
 import re
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
@@ -48,6 +48,8 @@ class DataConfig(Section):
     text_key: str = "text"
     """The field of `data.inputs` that holds the text."""
     sources: dict[str, SourceConfig] = {}
+    packing: Literal["concatenate", "best_fit"] = "concatenate"
+    """How documents fill a training sequence. `best_fit` pads, and cuts none that would fit."""
     tokenizer: str = "bytes"
     """For preparing any `inputs`, as `--tokenizer`. With `init_from`, that one's is used."""
     validation_share: BelowOne = 0.01
@@ -83,3 +85,9 @@ class DataConfig(Section):
 
     def skips(self, step: int) -> bool:
         return any(step in _step_range(text) for text in self.skip_batches)
+
+    def first_other_skip(self, other: "DataConfig") -> int | None:
+        """The first step that only one of the two skips."""
+        ranges = map(_step_range, self.skip_batches + other.skip_batches)
+        edges = {max(1, edge) for steps in ranges for edge in (steps.start, steps.stop)}
+        return next((step for step in sorted(edges) if self.skips(step) != other.skips(step)), None)

@@ -8,8 +8,11 @@ import torch
 
 from decay_attention import choose_backend
 from pretrain.checkpoint.format import TOKENIZER, Checkpoint, Description
+from pretrain.checkpoint.history import Phase
 from pretrain.checkpoint.restoring import find_resume
 from pretrain.config import Config
+from pretrain.config.steering import NO_STEERING, Steering
+from pretrain.config.training import TrainConfig
 from pretrain.data.batches import Mix
 from pretrain.data.sources import Source, check_tokenizer, open_sources
 from pretrain.errors import UserError
@@ -18,8 +21,9 @@ from pretrain.model.encoding_trial import check_sharding, try_encoding
 from pretrain.model.from_config import architecture_from
 from pretrain.model.user_encoding import UserEncoding, choose_encoding
 from pretrain.parallel.layout import check_layout
-from pretrain.runs import lineage
+from pretrain.runs import lineage, resuming
 from pretrain.runs.folder import check_fresh_start, check_run_folder
+from pretrain.runs.rewinding import rewind_target
 from pretrain.tracking import tracking_uri
 
 
@@ -31,10 +35,12 @@ class RunSpec(NamedTuple):
     mix: Mix
     user_encoding: UserEncoding | None
     backend: str
-    description: Description  # the part that is the same in all of the run's checkpoints
+    description: Description  # as this job begins; its checkpoints update it
     tokenizer: dict[str, bytes]  # its files, since their folder may be deleted during the run
-    resume: Checkpoint | None  # the newest that opens and can be resumed
+    resume: Checkpoint | None  # the newest that opens and can be resumed, or that of a rewind
     parent: Checkpoint | None  # `init_from`, unless the run resumes
+    steering: Steering
+    rewinds: bool  # not if it only repeats the start that did
 
     @property
     def architecture(self) -> Architecture:
@@ -43,6 +49,20 @@ class RunSpec(NamedTuple):
     @property
     def last_step(self) -> int:
         return self.config.train.last_step
+
+    @property
+    def phase(self) -> Phase:
+        """A job never trains in more than one."""
+        return self.description.phases[-1]
+
+    @property
+    def is_changed(self) -> bool:
+        return bool(self.resume and self.phase.steps_before == self.resume.step)
+
+    @property
+    def schedule(self) -> TrainConfig:
+        """`config.train`, with the warm-up that the run has."""
+        return self.config.train.model_copy(update={"warmup_steps": self.description.warmup_steps})
 
     @property
     def unsaved_length_scale(self) -> str | None:
@@ -84,12 +104,15 @@ def attention_backend(
         raise UserError(f"attention.backend: {error}") from None
 
 
-def preflight(config: Config, for_gpu: bool | None = None) -> RunSpec:
+def preflight(
+    config: Config, for_gpu: bool | None = None, steering: Steering = NO_STEERING
+) -> RunSpec:
     """Raises `UserError` or `DataError`, and writes nothing."""
     user, backend = check_config(config, for_gpu)
     check_run_folder(config.run_dir)
     sources = open_sources(config.data)
-    resume = find_resume(config.run_dir)
+    target = rewind_target(config, steering.rewind)
+    resume = target or find_resume(config.run_dir)
     if not resume:
         check_fresh_start(config.run_dir)
     parent = lineage.find_parent(config) if config.init_from and not resume else None
@@ -102,23 +125,31 @@ def preflight(config: Config, for_gpu: bool | None = None) -> RunSpec:
         architecture = dataclasses.replace(architecture, trained_length=length)
 
     fingerprints = {source.name: source.dataset.fingerprint for source in sources}
-    origin = {}
+    inherited = parent.positions if parent and config.init.data_position else {}
+    phases, is_changed = [Phase.first(config.record(), fingerprints, inherited)], False
     if resume:
-        lineage.check_resume(config, architecture, fingerprints, user, resume)
-        origin = resume.origin
-    elif parent:
-        check_tokenizer(sources[0], tokenizer_dir, parent.bos_id, parent.eos_id)
+        resuming.check_resume(config, architecture, user, resume)
+        phases = resuming.next_phases(config, phases[0], resume, steering.change)
+        is_changed = len(phases) > len(resume.phases)
+    if before and (parent or is_changed):
+        check_tokenizer(sources[0], tokenizer_dir, before.bos_id, before.eos_id)
+    if parent:
         lineage.check_parent(config, architecture, user, parent)
-        origin = parent.positions if config.init.data_position else {}
     description = Description(
         architecture,
         config.record(),
         first.bos_id,
         first.eos_id,
+        warmup_steps=resuming.warmup_steps(config, resume),
+        # Other batches have other norms.
+        recent_norms=resume.recent_norms if resume and not is_changed else [],
+        spikes_in_a_row=resume.spikes_in_a_row if resume else 0,
         first_seq_len=before.first_seq_len if before else config.train.seq_len,
-        fingerprints=fingerprints,
-        origin=origin,
+        phases=phases,
     )
-    mix = Mix(sources, config.train.seq_len, config.seed, origin)
+    mix = Mix(sources, config.train.seq_len, config.seed, phases[-1].origin)
     tokenizer = {file.name: file.read_bytes() for file in tokenizer_dir.iterdir()}
-    return RunSpec(config, sources, mix, user, backend, description, tokenizer, resume, parent)
+    return RunSpec(
+        config, sources, mix, user, backend, description, tokenizer, resume, parent,
+        steering, rewinds=target is not None,
+    )  # fmt: skip
