@@ -2,6 +2,16 @@
 
 from typing import Any
 
+from .history import Phase
+
+
+def implied_fields(manifest: dict[str, Any]) -> dict[str, Any]:
+    """For a manifest that lacks them: its run was never steered, so its settings tell them."""
+    settings, fingerprints = manifest["settings"], manifest.get("fingerprints")
+    phases = [Phase.first(settings, fingerprints, manifest["origin"])] if fingerprints else []
+    warmup = round(settings["train"]["warmup"] * settings["train"]["steps"])
+    return {"phases": phases, "warmup_steps": warmup, "recent_norms": [], "spikes_in_a_row": 0}
+
 
 def upgraded_architecture(manifest: dict[str, Any], has_own_encoding: bool) -> dict[str, Any]:
     """Fields that version 1 lacks and that are not filled in here take their defaults."""

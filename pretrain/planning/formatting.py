@@ -33,6 +33,8 @@ def describe(plan: Plan, estimator: Estimator, basis: Iterable[str]) -> Iterator
         supply = "not prepared yet" if source.available is None else "it has no such documents"
         if source.available:
             supply = f"{source.tokens / source.available:,.3g} epochs of {source.available:,}"
+        if source.padding:
+            supply += f", with {source.padding:.2%} padding"
         yield f"  {source.name}: {source.share:.1%}, {source.tokens:,.0f} tokens; {supply}"
     yield from _context(plan)
 

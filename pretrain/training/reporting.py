@@ -1,7 +1,6 @@
 """What rank 0 shows and records while the loop runs."""
 
 import contextlib
-import json
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -11,10 +10,14 @@ from tokenizers import Tokenizer
 from tqdm import tqdm
 
 from pretrain.config.model import ENCODING_SECTIONS, ModelConfig
+from pretrain.data.packed_windows import PackedWindows
 from pretrain.runs.folder import SKIPPED, open_run_folder
 from pretrain.runs.metrics import append_metrics
+from pretrain.runs.rewinding import set_aside
+from pretrain.runs.rows import append_rows
 from pretrain.tracking import mirroring
 
+from .notices import steering_lines
 from .preflight import RunSpec
 
 _BAR = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
@@ -26,8 +29,10 @@ _TOKENS_SHOWN = 32  # of each sequence of a skipped batch
 def reporting(spec: RunSpec, step: int) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Yield a function that takes each step's row of metrics."""
     config = spec.config
-    open_run_folder(config, step, spec.description.fingerprints)
-    print(*_opening_lines(spec, step), sep="\n", file=sys.stderr)
+    if spec.rewinds:
+        set_aside(config.run_dir, step)
+    record = open_run_folder(config, step, spec.description.phases, spec.steering.rewind)
+    print(*_opening_lines(spec, step), *steering_lines(spec, record), sep="\n", file=sys.stderr)
     interval = 0.2 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOG_LINES
     validation = ""
 
@@ -38,10 +43,14 @@ def reporting(spec: RunSpec, step: int) -> Iterator[Callable[[dict[str, Any]], N
         if "validation_loss" in row:
             validation = f", validation {row['validation_loss']:.3f}"
         if row["loss"] is not None:
-            if not math.isfinite(row["grad_norm"]):
+            if row.get("spike") or not math.isfinite(row["grad_norm"]):
                 _log_batch(spec, step)
-                text = f"Step {step} was skipped: its gradient is not finite. See {SKIPPED}."
-                bar.write(text, sys.stderr)
+                why = (
+                    f"has a norm of {row['grad_norm']:.3g}" if row.get("spike") else "is not finite"
+                )
+                bar.write(
+                    f"Step {step} was skipped: its gradient {why}. See {SKIPPED}.", sys.stderr
+                )
             rate = f"{row['tokens_per_second']:,.0f} tokens/s"
             bar.set_postfix_str(f"loss {row['loss']:.3f}{validation}, {rate}", refresh=False)
         bar.update()
@@ -66,7 +75,7 @@ def reporting(spec: RunSpec, step: int) -> Iterator[Callable[[dict[str, Any]], N
 def _log_batch(spec: RunSpec, step: int) -> None:
     tokenizer = Tokenizer.from_buffer(spec.tokenizer["tokenizer.json"])
     sequences = []
-    for sequence in spec.config.train.sequences(step):
+    for sequence in spec.phase.sequences(step):
         source, number = spec.mix.locate(sequence)
         windows = spec.mix.windows[source]
         sequences.append({
@@ -74,8 +83,7 @@ def _log_batch(spec: RunSpec, step: int) -> None:
             "tokens": list(windows.ranges(number)),
             "begins": tokenizer.decode(windows.read(number).tokens[:_TOKENS_SHOWN].tolist()),
         })  # fmt: skip
-    with (spec.config.run_dir / SKIPPED).open("a") as file:
-        print(json.dumps({"step": step, "sequences": sequences}), file=file)
+    append_rows(spec.config.run_dir / SKIPPED, [{"step": step, "sequences": sequences}])
 
 
 def _opening_lines(spec: RunSpec, step: int) -> Iterator[str]:
@@ -92,15 +100,24 @@ def _opening_lines(spec: RunSpec, step: int) -> Iterator[str]:
         yield "parallel.context_method has no effect with parallel.context=1."
     if spec.parent:
         yield f"It starts from {spec.parent.path}."
-    counts = spec.mix.counts(train.steps * train.global_batch)
+    steps = max(0, train.steps - spec.phase.steps_before)
+    earlier = (
+        f"up to step {spec.phase.steps_before:,}" if spec.phase.steps_before else "in earlier runs"
+    )
+    counts = spec.mix.counts(steps * train.global_batch)
     for source, windows, count in zip(spec.mix.sources, spec.mix.windows, counts, strict=True):
         first, last = windows.epochs(0), windows.epochs(count)
         yield (
-            f"{source.name}: {train.steps:,} steps are {last - first:,.3g} epochs of "
-            f"{windows.tokens:,} tokens{f', after {first:,.3g} in earlier runs' if first else ''}."
+            f"{source.name}: {steps:,} steps are {last - first:,.3g} epochs of "
+            f"{windows.tokens:,} tokens{f', after {first:,.3g} {earlier}' if first else ''}."
         )
-        if windows.too_long_to_go_on:
-            yield f"{source.name} begins a new epoch: its last was cut too finely to go on."
+        if isinstance(windows, PackedWindows):
+            yield f"{source.name} is packed by best fit, with {windows.padding:.2%} padding."
+        if spec.mix.may_repeat(source):
+            how = "goes on" if source.stream in spec.mix.origin else "starts again"
+            yield f"{source.name} {how} with another min_length, so documents may come again."
+        if windows.new_epoch_reason:
+            yield f"{source.name} begins a new epoch: {windows.new_epoch_reason}."
     for source in spec.sources if config.validation.sequences else ():
         if source.dataset.tokens("validation", source.min_length) < 2:
             yield f"{source.name} has no validation documents, and so no validation loss."

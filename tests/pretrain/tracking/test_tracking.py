@@ -16,6 +16,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pretrain.checkpoint.history import Phase, StoredSource
 from pretrain.cli.main import main
 from pretrain.config import Config
 from pretrain.errors import UserError
@@ -23,6 +24,7 @@ from pretrain.runs import folder as run_folder
 from pretrain.runs.folder import open_run_folder, read_record
 from pretrain.runs.lock import locked
 from pretrain.runs.metrics import append_metrics, read_metrics
+from pretrain.runs.rewinding import set_aside
 from pretrain.tracking import mirror, mirroring, tracking_uri
 from pretrain.tracking.address import choose_address
 from pretrain.tracking.store import connected
@@ -67,7 +69,10 @@ class Run:
     def open(self, step=0, uri=None, group=None, fingerprints=None, **train):
         tracking = {"uri": uri, "experiment": self.experiment, "group": group}
         config = Config(run_dir=self.folder, tracking=tracking, train=train)
-        open_run_folder(config, step, fingerprints or {"web": "ab12"})
+        sources = {
+            k: StoredSource(x, 1, 0, "") for k, x in (fingerprints or {"web": "ab12"}).items()
+        }
+        open_run_folder(config, step, [Phase(0, 8, 4096, "concatenate", sources, {})])
         return config
 
     def train(self, first, last, **values):
@@ -108,6 +113,23 @@ def losses(last):
 def uploaders(pid=None):
     children = psutil.Process(pid).children()
     return [child for child in children if "uploader" in " ".join(child.cmdline())]
+
+
+def test_a_rewound_run_is_a_new_one_beside_the_old(run):
+    run.open()
+    run.train(1, 4, spike=1)
+    sync(run.folder, run.uri)
+    set_aside(run.folder, 2)
+    run.open(2, lr=0.5)
+    run.train(3, 5, spike=0)
+    sync(run.folder, run.uri)
+    copies = {copy.info.run_name: copy for copy in run.copies()}
+    for name, values in (("my run", [1, 1, 0, 0, 0]), ("my run/rewound-1", [1, 1, 1, 1])):
+        points = run.client.get_metric_history(copies[name].info.run_id, "spike")
+        assert sorted((x.step, x.value) for x in points) == list(enumerate(values, 1))
+    assert copies["my run"].data.tags["resume.1"] == (
+        "from step 2; rewound, with the later steps in rewound-1; train.lr: 0.0003 -> 0.5"
+    )
 
 
 def test_an_offline_run_is_uploaded_from_its_folder_alone_and_only_once(run, capsys):
@@ -314,7 +336,7 @@ from pretrain.runs.folder import open_run_folder
 from pretrain.tracking import mirroring
 
 config = Config(run_dir=sys.argv[1])
-open_run_folder(config, 0, {})
+open_run_folder(config, 0)
 with mirroring(config):
     print(sorted({"mlflow", "torch"} & set(sys.modules)), flush=True)
     input()
