@@ -136,7 +136,7 @@ class Checkpoint(Description):
         stored = self._pieces[piece.state][piece.shard.name]
         with self._reading():
             whole = join_pieces([entry for entry in stored if entry.piece.may_overlap(piece)])
-        return piece.shard.of(whole).flatten().narrow(0, piece.offset, piece.length)
+        return piece.of(whole)
 
     def verify_weights(self) -> None:
         pieces = self._pieces["weight"].values()

@@ -2,8 +2,7 @@
 
 import json
 import zlib
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +26,9 @@ class Piece(NamedTuple):
     @property
     def key(self) -> str:
         return f"{self.state}/{self.shard.name}"
+
+    def of(self, whole: Tensor) -> Tensor:
+        return self.shard.of(whole).flatten().narrow(0, self.offset, self.length)
 
     def may_overlap(self, other: "Piece") -> bool:
         if self.shard == other.shard:
@@ -95,15 +97,18 @@ def list_pieces(path: Path, checksum: int) -> list[StoredPiece]:
 
 def join_pieces(stored: list[StoredPiece]) -> Tensor:
     """The whole tensor in float32. Where no piece lies, it is uninitialised."""
-    by_shard = defaultdict(list)
-    for entry in stored:
-        by_shard[entry.piece.shard].append(entry)
-    whole = torch.empty(stored[0].piece.shard.shape)
-    for shard, entries in by_shard.items():
+    pieces, whole = [entry.piece for entry in stored], torch.empty(stored[0].piece.shard.shape)
+    return join(pieces, lambda index: stored[index].read(), whole)
+
+
+def join(pieces: list[Piece], values: Callable[[int], Tensor], whole: Tensor) -> Tensor:
+    """Fill `whole`, asking for one piece's values at a time."""
+    for shard in dict.fromkeys(piece.shard for piece in pieces):
         target = shard.of(whole)
-        dense = target if target.is_contiguous() else torch.empty(target.shape)
-        for entry in entries:
-            dense.view(-1).narrow(0, entry.piece.offset, entry.piece.length).copy_(entry.read())
+        dense = target if target.is_contiguous() else target.new_empty(target.shape)
+        for index, piece in enumerate(pieces):
+            if piece.shard == shard:
+                dense.view(-1).narrow(0, piece.offset, piece.length).copy_(values(index))
         if dense is not target:
             target.copy_(dense)
     return whole

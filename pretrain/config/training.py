@@ -27,8 +27,10 @@ class TrainConfig(Section):
     """Sequences in an optimizer step, over all ranks."""
     micro_batch: Count | None = None
     """Sequences in a forward pass on one rank. Default: as many as fit in 8,192 tokens."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """`muon` takes attention's and the MLP's matrices, and leaves the rest to AdamW."""
     lr: NonNegative = 3e-4
-    """The peak learning rate of AdamW."""
+    """The peak learning rate."""
     schedule: Literal["cosine", "wsd"] = "cosine"
     """After the warm-up: a cosine, or a stable rate and then a linear cooldown."""
     warmup: Share = 0.05
@@ -86,6 +88,12 @@ class TrainConfig(Section):
                 f"({self.steps_of_cooldown}) are longer than train.steps ({self.steps}); lower "
                 "train.warmup_steps or train.cooldown_steps"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _optimizer_has_a_use(self) -> Self:
+        if self.optimizer == "muon" and self.only_gates:
+            raise ValueError("train.only_gates leaves Muon no matrix; set train.optimizer=adamw")
         return self
 
     @property

@@ -76,7 +76,7 @@ class Transformer(nn.Module):
         self.replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
         self.first_stage = parallel_state.is_pipeline_first_stage()
         self.last_stage = parallel_state.is_pipeline_last_stage()
-        self.spare_gate: nn.Parameter | None = None  # `build_engine` adds it where ZeRO needs one
+        self.spares = nn.ParameterList()  # `build_engine` adds them where ZeRO needs one
         train = settings.train
         compiled = train.compiles(device.type)
         self.config = config = _megatron_config(architecture, settings, compiled)

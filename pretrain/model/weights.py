@@ -93,6 +93,10 @@ def is_gate(shard: Shard) -> bool:
     return ".encoding." in shard.name
 
 
+def is_hidden_matrix(shard: Shard) -> bool:
+    return shard.name.endswith("_proj.weight") and not is_gate(shard)
+
+
 def initialise(model: "Transformer") -> None:
     """Draw the matrices. Norms, biases and encodings come with their first values.
 

@@ -13,6 +13,7 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.runtime import bf16_optimizer
+from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import schedules
 from megatron.core.transformer.transformer_layer import TransformerLayer
@@ -53,6 +54,12 @@ def skip_native_builds() -> None:
 def silence_memory_report() -> None:
     """ZeRO-1 in bfloat16 prints its memory use two dozen times, whatever the log level."""
     bf16_optimizer.see_memory_usage = lambda *_, **__: None
+
+
+def allow_under_zero(optimizer: type) -> None:
+    """ZeRO refuses an optimizer that is not on its list, or at best warns of it in every run."""
+    if optimizer not in ZERO_SUPPORTED_OPTIMIZERS:
+        ZERO_SUPPORTED_OPTIMIZERS.append(optimizer)
 
 
 def pass_layer_input_by_position() -> None:
@@ -140,15 +147,19 @@ def groups_for_deepspeed() -> SimpleNamespace:
     return SimpleNamespace(**getters)
 
 
-def create_optimizer_state(engine: Any, states: Sequence[str], steps: int) -> None:
-    """An optimizer makes its state at its first step, too late to read a checkpoint into it."""
+def create_optimizer_state(engine: Any, steps: int) -> None:
+    """An optimizer makes its state at its first step, too late to read a checkpoint into it.
+
+    Each parameter group names its `states`.
+    """
     zero, optimizer = engine.optimizer, engine.optimizer.optimizer
     if _is_stage_3(engine):
-        partitions = zero.fp32_partitioned_groups_flat
+        flats = enumerate(zero.fp32_partitioned_groups_flat)
+        partitions = [(optimizer.param_groups[zero.sub_group_to_group_id[n]], x) for n, x in flats]
     else:
-        partitions = [x for group in optimizer.param_groups for x in group["params"]]
-    for partition in partitions:
-        optimizer.state[partition] = {name: torch.zeros_like(partition) for name in states}
+        partitions = [(group, x) for group in optimizer.param_groups for x in group["params"]]
+    for group, partition in partitions:
+        optimizer.state[partition] = {name: torch.zeros_like(partition) for name in group["states"]}
         optimizer.state[partition]["step"] = partition.new_tensor(float(steps))
     if not _is_stage_3(engine):
         zero._hp_optimizer_states_linked = False

@@ -16,7 +16,7 @@ class Usage(NamedTuple):
 
 def checkpoint(model: ModelSizes, config: Config, with_optimizer: bool = True) -> Usage:
     """Each rank writes one file of float32 weights, and one of the optimizer's state."""
-    size = 4 * (1 + with_optimizer * model.optimizer_states) * model.trained
+    size = round(4 * (1 + with_optimizer * model.optimizer_states) * model.trained)
     size += model.itemsize * (model.parameters - model.trained)
     own_encoding = bool(config.model.encoding_file)
     return Usage(size, config.parallel.ranks * (1 + with_optimizer) + _OTHER_FILES + own_encoding)

@@ -34,7 +34,10 @@ class ModelSizes:
         layers = sizes.layers * (self.layer_split + self.layer_whole)
         self.parameters = self.embeddings + layers + self.gates + sizes.width
         self.trained = self.gates if config.train.only_gates else self.parameters
-        self.optimizer_states = len(choose_optimizer(config.train).states)  # floats a parameter
+        hidden = sizes.layers * (self.layer_split - sizes.qkv_bias * (self.q + 2 * self.kv))
+        states = [len(choose_optimizer(config.train).states_of(x)) for x in (False, True)]
+        # Floats for each trained parameter, on average.
+        self.optimizer_states = states[0] + (states[1] - states[0]) * hidden / self.parameters
         self.encodings = functools.cache(self._try_encodings)
 
     def _try_encodings(self, tensor: int, batch: int) -> list["EncodingCost"]:

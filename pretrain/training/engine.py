@@ -3,45 +3,26 @@
 from typing import Any
 
 import deepspeed
+import torch
+from megatron.core import parallel_state
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 
 from pretrain.config import Config
 from pretrain.model.transformer import Transformer
-from pretrain.model.weights import is_gate, shards
+from pretrain.model.weights import is_gate, is_hidden_matrix, shards
 from pretrain.parallel import patches
 from pretrain.parallel.layout import bucket_size
 
-from .optimizer import choose_optimizer
+from .held import held_pieces
+from .muon import Muon
+from .optimizer import Groups, OptimizerSpec, choose_optimizer
 
 
 def build_engine(model: Transformer, config: Config) -> Any:
     train, parallel, parameters = config.train, config.parallel, list(shards(model))
-    if train.only_gates:
-        model.requires_grad_(False)
-    matrices: list[Tensor] = []
-    vectors: list[Tensor] = []
-    gates: list[Tensor] = []
-    for parameter, (part, *_) in parameters:
-        if is_gate(part):
-            gates.append(parameter.requires_grad_())
-        elif parameter.requires_grad:
-            (matrices if parameter.ndim == 2 else vectors).append(parameter)
-    if parallel.pipeline > 1 and not gates:
-        # ZeRO reduces each group's norm over all stages, and another stage may have gates.
-        model.spare_gate = nn.Parameter(parameters[0][0].new_zeros(1))
-        gates.append(model.spare_gate)
-
-    groups = [
-        {"params": members, "weight_decay": decay, "lr_multiplier": multiplier}
-        for members, decay, multiplier in (
-            (matrices, train.weight_decay, 1.0),
-            (vectors, 0.0, 1.0),
-            (gates, train.gate_weight_decay, train.gate_lr_multiplier),
-        )
-        if members
-    ]
     optimizer = choose_optimizer(train)
+    groups = _parameter_groups(model, config, optimizer)
 
     bucket = bucket_size(sum(parameter.numel() for parameter in model.parameters()))
     zero = {"stage": parallel.zero_stage, "reduce_bucket_size": bucket}
@@ -60,16 +41,49 @@ def build_engine(model: Transformer, config: Config) -> Any:
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
         "zero_optimization": zero,
-        "zero_allow_untested_optimizer": True,  # otherwise it takes only those on its own list
         "timers": {"throughput": {"enabled": False}},  # it waits for the device in each micro-batch
     }
+    inner = optimizer.build(groups, train)
+    patches.allow_under_zero(type(inner))
     engine, *_ = deepspeed.initialize(
-        model=model,
-        optimizer=optimizer.build(groups, train),
-        config=settings,
-        mpu=patches.groups_for_deepspeed(),
+        model=model, optimizer=inner, config=settings, mpu=patches.groups_for_deepspeed()
     )
     sharded = [parameter for parameter, parts in parameters if parts[0].dim is not None]
     patches.reconcile_tensor_parallelism(engine, sharded)
-    patches.create_optimizer_state(engine, optimizer.states, steps=0)
+    patches.create_optimizer_state(engine, steps=0)
+    if isinstance(inner, Muon):
+        weights = (x for x in held_pieces(engine, parameters, optimizer) if x[0].state == "weight")
+        stage = parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
+        inner.hold(weights, stage, getattr(torch, train.dtype))
     return engine
+
+
+def _parameter_groups(model: Transformer, config: Config, optimizer: OptimizerSpec) -> Groups:
+    train = config.train
+    if train.only_gates:
+        model.requires_grad_(False)
+    members: dict[str, list[Tensor]] = {"hidden": [], "matrices": [], "vectors": [], "gates": []}
+    for parameter, (part, *_) in shards(model):
+        if is_gate(part):
+            members["gates"].append(parameter.requires_grad_())
+        elif optimizer.hidden_states and is_hidden_matrix(part):
+            members["hidden"].append(parameter)
+        elif parameter.requires_grad:
+            members["matrices" if parameter.ndim == 2 else "vectors"].append(parameter)
+    # ZeRO reduces each group's norm over all stages, so a stage needs every group that another has.
+    for kind in ("gates", "matrices") if members["hidden"] else ("gates",):
+        if config.parallel.pipeline > 1 and not members[kind]:
+            members[kind].append(nn.Parameter(next(model.parameters()).new_zeros(1)))
+            model.spares.extend(members[kind])
+    decays = {"vectors": 0.0, "gates": train.gate_weight_decay}
+    return [
+        {
+            "params": parameters,
+            "weight_decay": decays.get(kind, train.weight_decay),
+            "lr_multiplier": train.gate_lr_multiplier if kind == "gates" else 1.0,
+            "hidden": kind == "hidden",
+            "states": optimizer.states_of(kind == "hidden"),
+        }
+        for kind, parameters in members.items()
+        if parameters
+    ]

@@ -42,7 +42,7 @@ class ForwardBackward:
         results = run_pipeline_schedule(self.model, self._config, batches, scale)
         if tied := self._tied if self._tied and self._tied.weight.requires_grad else None:
             tied.collect_gradient()
-        if (spare := self.model.spare_gate) is not None:
+        for spare in self.model.spares:
             (0 * spare).sum().backward()  # ZeRO sets itself up in a parameter's gradient hook
         self.engine.step()
         if tied:

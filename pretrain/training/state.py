@@ -6,7 +6,6 @@ Each rank handles only the pieces that it holds, so nothing is gathered.
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -22,6 +21,7 @@ from pretrain.parallel import patches
 from pretrain.parallel.world import Channel, all_reduce_sums
 from pretrain.runs.lineage import stored_name
 
+from .held import held_pieces
 from .trainer import Trainer
 
 _PROBE_TOKENS, _PROBE_IDS = 64, 256
@@ -65,31 +65,18 @@ def restore(trainer: Trainer, channel: Channel) -> None:
 @torch.no_grad()
 def _load(trainer: Trainer, checkpoint: Checkpoint, with_optimizer: bool) -> None:
     """What the checkpoint lacks, such as a gate that has been added, keeps its first value."""
-    if with_optimizer and checkpoint.optimizer_states() != set(trainer.optimizer_states):
+    if with_optimizer and checkpoint.optimizer_states() != trainer.optimizer.all_states:
         raise UserError(
             f"{checkpoint.path} holds the state of another optimizer; to keep only its weights, "
             "give it as init_from of a new run, with init.optimizer=false"
         )
     trainer.optimizer_steps = steps = checkpoint.optimizer_steps if with_optimizer else 0
-    patches.create_optimizer_state(trainer.engine, trainer.optimizer_states, steps)
-    for piece, target in held_pieces(trainer):
+    patches.create_optimizer_state(trainer.engine, steps)
+    for piece, target in held_pieces(trainer.engine, trainer.shards, trainer.optimizer):
         name = stored_name(piece.shard.name, checkpoint)
         if (with_optimizer or piece.state == "weight") and checkpoint.has(name, piece.state):
             stored = piece._replace(shard=piece.shard._replace(name=name))
             target.copy_(checkpoint.read_piece(stored))
-
-
-def held_pieces(trainer: Trainer) -> Iterator[tuple[Piece, Tensor]]:
-    """Views of all that this rank holds."""
-    for parameter, parts in trainer.shards:
-        if fragment := patches.own_fragment(trainer.engine, parameter, trainer.optimizer_states):
-            start, states = fragment  # from here on, `start` counts from the part at hand
-            for part in parts:
-                first, stop = max(start, 0), min(start + len(states["weight"]), part.numel())
-                for state, values in states.items() if first < stop else ():
-                    view = values.detach()[first - start : stop - start]
-                    yield Piece(state, part, first, stop - first), view
-                start -= part.numel()
 
 
 def copy_pieces(trainer: Trainer) -> list[tuple[Piece, Tensor]]:
@@ -98,7 +85,7 @@ def copy_pieces(trainer: Trainer) -> list[tuple[Piece, Tensor]]:
     if trainer.spec.config.parallel.zero_stage < 3:
         replicated = {part for x, parts in trainer.shards if not x.requires_grad for part in parts}
     copies = []
-    for piece, values in held_pieces(trainer):
+    for piece, values in held_pieces(trainer.engine, trainer.shards, trainer.optimizer):
         if piece.shard.dim is None and trainer.model.tensor_group.rank() > 0:
             continue
         if piece.shard in replicated:

@@ -48,7 +48,7 @@ class Trainer:
         self.shards = list(shards(self.model))  # now, since ZeRO-3 empties the parameters
         self.forward_backward = ForwardBackward(self.model, spec.config)
         self.engine = self.forward_backward.engine
-        self.optimizer_states = choose_optimizer(spec.config.train).states
+        self.optimizer = choose_optimizer(spec.config.train)
         if spec.config.train.spike_sigmas:
             patches.limit_gradient_norm(self.engine, lambda: self.spikes.limit())
 

@@ -42,6 +42,7 @@ def without(data, tmp_path_factory):
         ("schedule_on_cpu", "CUDA|NVIDIA", "parallel.pipeline=2"),
         ("skip_rng_tracker", "rng state", "parallel.tensor=2"),
         ("skip_native_builds", "ZeroDivision", ""),
+        ("allow_under_zero", "untested", "train.optimizer=muon"),
         ("pass_layer_input_by_position", "size of tensor", "parallel.data=2 parallel.zero=3"),
     ],
 )
