@@ -1,56 +1,62 @@
-"""Count how ALiBi's slopes load the ranks that split the heads, by the Triton kernels' schedule.
+"""Count the pairs of each rank that takes a block of heads, under both orders of the slopes.
 
     python tools/check_balance.py [CONFIG [KEY=VALUE ...]]
 
-The gates are at their first values, on one document. With no GPU it takes a few minutes.
+It runs the first layer's encoding and attention, on one device, at the gates' first values and on
+one document of random tokens.
 """
 
-import os
 import sys
 
 import torch
+from torch.nn.functional import rms_norm
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
-
-from attention_pairs import scheduled_pairs
-from attention_workloads import workload
-
-from pretrain.model.builtin_encodings import alibi_slopes
-from pretrain.planning.plan import make_plan
+from decay_attention import attention
+from pretrain.config import Config
+from pretrain.planning.plan import Plan, make_plan
 from pretrain.planning.rates import Rates
 from pretrain.runs.loading import load_config
 
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
-def main(preset: str = "64k-64xh100", *overrides: str) -> None:
-    config = load_config(preset, overrides)
-    parallel, sizes, n = config.parallel, make_plan(config).model.sizes, config.train.seq_len
-    by_heads = parallel.context_method == "all_to_all"
-    blocks = parallel.tensor * (parallel.context if by_heads else 1)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    inputs = workload("alibi", n, 1, sizes.head_size, torch.float32, device)
-    # Under QK-norm a head's pairs depend on its slope alone, so one count serves both orders.
-    pairs = {
-        slope.item(): scheduled_pairs(
-            inputs | {"rate": slope.to(device).expand(1, 1, n)},
-            config.attention.tolerance,
-            1 if by_heads else parallel.context,
-        )[0].item()
-        for slope in alibi_slopes(sizes.heads)
-    }
-    share = sum(pairs.values()) / (sizes.heads * n * (n + 1) / 2)
-    for order in ("standard", "balanced"):
-        by_head = torch.tensor([pairs[x] for x in alibi_slopes(sizes.heads, order).tolist()])
-        by_rank = by_head.view(blocks, -1).double().sum(1)
-        ordered = load_config(preset, [*overrides, f"model.slope_order={order}"])
-        planned = make_plan(ordered).estimator(Rates()).pairs
-        (layers,) = planned.in_layout(ordered)
-        print(
-            f"{order}: the busiest of {blocks} has {by_rank.max() / by_rank.mean():.2f}× the mean, "
-            f"of {share:.1%} of the triangle; planned, {layers.busiest / layers.mean:.2f}× of "
-            f"{planned.share:.1%}"
+
+@torch.no_grad()
+def pairs_of(plan: Plan, rank: int, ranks: int) -> int:
+    sizes, n = plan.model.sizes, plan.config.train.seq_len
+    encoding = sizes.build_encoding(0, None, torch.float32, rank, ranks).to(DEVICE)
+    q, k = (
+        rms_norm(
+            torch.randn(1, heads // ranks, n, sizes.head_size, device=DEVICE), [sizes.head_size]
         )
+        for heads in (sizes.heads, sizes.kv_heads)
+    )
+    x = torch.randn(sizes.width, device=DEVICE).expand(1, n, -1)  # the gates' weights start at 0
+    q, k, rate, exposure, tick = encoding(x, q, k, torch.arange(n, device=DEVICE)[None])
+    clock = None if tick is None else tick.double().cumsum(-1)
+    _, stats = attention(
+        q, k, k, rate=rate, exposure=exposure, clock=clock, window=sizes.window(0),
+        tolerance=plan.config.attention.tolerance, return_stats=True,
+    )  # fmt: skip
+    return int(stats.pairs.sum())
+
+
+def report(config: Config) -> str:
+    plan, parallel, n = make_plan(config), config.parallel, config.train.seq_len
+    ranks = parallel.tensor * (parallel.context if parallel.context_method == "all_to_all" else 1)
+    torch.manual_seed(0)
+    pairs = [pairs_of(plan, rank, ranks) for rank in range(ranks)]
+    share = sum(pairs) / (config.model.heads * n * (n + 1) / 2)
+    planned = plan.estimator(Rates()).pairs
+    first = planned.in_layout(config)[0]
+    return (
+        f"the busiest of {ranks} has {max(pairs) * ranks / sum(pairs):.2f}× the mean, of "
+        f"{share:.1%} of the triangle; planned, {first.busiest / first.mean:.2f}× of "
+        f"{planned.share:.1%}"
+    )
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    preset, *overrides = sys.argv[1:] or ["64k-64xh100"]
+    for order in ("standard", "balanced"):
+        config = load_config(preset, [*overrides, f"model.slope_order={order}"])
+        print(f"{order}: {report(config)}", flush=True)

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator
 
 from pretrain.config import Config
+from pretrain.config.steering import Steering
 from pretrain.planning import disk
 from pretrain.planning.plan import make_plan
 from pretrain.runs.folder import check_run_folder
@@ -21,7 +22,11 @@ def check(config: Config) -> Iterator[Finding]:
         return
     sources = config.data.named_sources().values()
     prepared = sources and all(source.is_prepared for source in sources)
-    resume = preflight(config).resume if prepared else None
+    spec = preflight(config, steering=Steering(change=True)) if prepared else None
+    resume = spec and spec.resume
+    if spec and spec.is_changed:
+        text = f"{run_dir} has had another batch size, length or mix"
+        yield Finding("warn", text, "train with --change, or restore the run's settings")
 
     written = sum(x.stat().st_size for x in run_dir.glob("checkpoints/*/*.safetensors"))
     needed = disk.all_checkpoints(plan.model, config, extra=1).size - written

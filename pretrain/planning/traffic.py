@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from decay_attention.ring import tokens_sent
+from decay_attention.ring import gradient_tokens_sent, tokens_sent
 from pretrain.config import Config
 
 from .sizes import EncodingCost, ModelSizes, PipelineStage, pipeline_stages
@@ -49,21 +49,22 @@ def _context(model: ModelSizes, config: Config, stage: PipelineStage, rank: int)
         if method == "all_to_all":
             sent = shard * _for_heads(model, config, encoding)
         else:
-            keys = tokens_sent(shard, rank, size, window if method == "ring" else None)
-            sent = keys * _for_a_key(model, config, encoding, window)
+            place = (shard, rank, size, window if method == "ring" else None)
+            key, gradients = _for_a_key(model, config, encoding, window)
+            sent = tokens_sent(*place) * key + gradient_tokens_sent(*place) * gradients
         total += layers * sent
     return total * config.train.global_batch / parallel.data
 
 
 def _for_a_key(
     model: ModelSizes, config: Config, encoding: EncodingCost, window: int | None
-) -> float:
-    """Bytes for each rank that gets it. It goes in each pass, and its gradients come back once."""
+) -> tuple[float, float]:
+    """Its bytes in all passes, and those of its gradients, for each rank that gets it."""
     vectors, exposure, clock = _values(model, config, encoding)[1:]
     indices = 1 + bool(window) + bool(encoding.decay and not clock)  # document, position, clock
     key = model.itemsize * vectors + 4 * exposure + 8 * (clock + indices)
     passes = 3 if config.train.recompute is True else 2
-    return passes * key + 4 * (vectors + exposure + clock)
+    return passes * key, 4 * (vectors + exposure + clock)
 
 
 def _for_heads(model: ModelSizes, config: Config, encoding: EncodingCost) -> float:

@@ -15,7 +15,7 @@ from pretrain.model.user_encoding import UserEncoding
 
 from .lineage import differences, model_changes
 
-_FIXED = ("seed", "train.only_gates")
+_FIXED = ("seed", "train.only_gates", "train.optimizer")
 _ONLY_AT_THE_FIRST_STEP = ("init_from", "init.step", "init.optimizer", "init.data_position")
 
 

@@ -81,8 +81,8 @@ def _rounds(flat: Tensor, weights: list[tuple[Piece, Tensor]], ranks: Any) -> li
     """All of `ranks` call this."""
     places = {}
     for piece, view in weights:
-        if view.untyped_storage().data_ptr() == flat.untyped_storage().data_ptr():
-            start = int(view.storage_offset() - flat.storage_offset())
+        start = (view.data_ptr() - flat.data_ptr()) // flat.itemsize
+        if 0 <= start < len(flat):
             places[piece] = slice(start, start + piece.length)
     held: list[Any] = [None] * ranks.size()
     dist.all_gather_object(held, list(places), ranks)

@@ -33,6 +33,7 @@ TEXT = "the ring passes keys, the gate sets a rate, and the clock never runs bac
 VARIANTS = {name: [f"model.encoding={name}"] for name in ENCODINGS} | {
     "user": [f"model.encoding={USER_ENCODING}", "model.encoding_options.strength=3e-1"],
     "hybrid": [*HYBRID, "model.length_scale=reach"],
+    "alibi": ["model.encoding=alibi", "model.slope_order=balanced"],
     "mistral": ["model.encoding=rope", "model.qk_norm=false", "model.layer_windows=24"],
     "llama": ["model.encoding=rope", "model.qk_norm=false", "model.tie_embeddings=true"],
     "tied": ["model.encoding=fox", "model.qk_norm=false", "model.tie_embeddings=true"],
