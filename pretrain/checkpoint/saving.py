@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -16,10 +16,11 @@ from torch import Tensor
 from data_prep.atomic import fsync, rename_into_place
 from data_prep.errors import explaining_full_disk
 from pretrain.config import Config
+from pretrain.config.run import CheckpointConfig
 from pretrain.errors import UserError
 from pretrain.parallel.world import Channel
 
-from .finding import checkpoint_path, checkpoint_paths
+from .finding import checkpoint_path, checkpoint_paths, step_of
 from .format import (
     ENCODING_FILE,
     OPTIMIZER_STATE,
@@ -48,11 +49,17 @@ class Saver:
     """Each rank has one, and all make the same calls.
 
     `check_lock` raises if another job has taken over the folder. `log` is a file whose content
-    must be on disk before a checkpoint is.
+    must be on disk before a checkpoint is. `spared` gives the steps that may not be pruned yet.
     """
 
-    def __init__(self, config: Config, check_lock: Callable[[], None], log: Path) -> None:
-        self._config, self._check_lock, self._log = config, check_lock, log
+    def __init__(
+        self,
+        config: Config,
+        check_lock: Callable[[], None],
+        log: Path,
+        spared: Callable[[], Collection[int]] = tuple,
+    ) -> None:
+        self._config, self._check_lock, self._log, self._spared = config, check_lock, log, spared
         self._channel, self._writer = Channel(config.parallel), ThreadPoolExecutor(1, "save")
         self._pending: Future[None] | None = None
         self._partial = config.run_dir / "checkpoints" / "partial"
@@ -90,7 +97,7 @@ class Saver:
         with self._writing(description.step):
             if leader:
                 self._publish(snapshot, everyone)
-                self._prune()
+                prune(self._config.run_dir, self._config.checkpoint, self._spared())
 
     @contextlib.contextmanager
     def _writing(self, step: int) -> Iterator[None]:
@@ -117,24 +124,23 @@ class Saver:
         target = checkpoint_path(self._config.run_dir, snapshot.description.step)
         rename_into_place(folder, target, last_check=self._check_lock)
 
-    def _prune(self) -> None:
-        settings = self._config.checkpoint
-        for path in checkpoint_paths(self._config.run_dir)[: -settings.keep]:
+
+def prune(run_dir: Path, settings: CheckpointConfig, spared: Collection[int] = ()) -> None:
+    """The steps in `spared` stay as they are."""
+    for path in checkpoint_paths(run_dir)[: -settings.keep]:
+        if step_of(path) in spared:
+            continue
+        try:
+            old = Checkpoint(path)
+        except UserError:
+            continue  # it may be a milestone that someone can mend
+        if not old.milestone:
+            _remove(path)
+        elif settings.milestone_weights_only and old.has_optimizer_state and not path.is_symlink():
             try:
-                old = Checkpoint(path)
-            except UserError:
-                continue  # it may be a milestone that someone can mend
-            if not old.milestone:
-                _remove(path)
-            elif (
-                settings.milestone_weights_only
-                and old.has_optimizer_state
-                and not path.is_symlink()
-            ):
-                try:
-                    old.drop_optimizer_state()
-                except OSError as error:
-                    print(f"{path} keeps its optimizer state: {error.strerror}.", file=sys.stderr)
+                old.drop_optimizer_state()
+            except OSError as error:
+                print(f"{path} keeps its optimizer state: {error.strerror}.", file=sys.stderr)
 
 
 def _remove(path: Path) -> None:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from pretrain.cli.arguments import add_length_scale, add_part, positive
 from pretrain.cli.notices import plain_warnings
+from pretrain.cli.submit import print_outcomes, print_scripts
 from pretrain.errors import UserError
 from pretrain.parallel.signals import catching_stops
 
@@ -53,12 +54,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--skip-impossible", action="store_true", help="record what cannot be run as missing")
     add("--include-path", metavar="DIR", help="your own lm-eval task files, which may run code")
     add("--trust-remote-code", action="store_true", help="run the model's own code")
+    add("--site", metavar="FILE", help="queue it on Slurm with this profile, as --devices jobs")
+    add("--dry-run", action="store_true", help="with --site: print the scripts, and queue none")
 
 
 def run(options: argparse.Namespace) -> int:
+    names = ("step", "trust_remote_code", "include_path", "skip_impossible")
+    others = {name: getattr(options, name) for name in names}
+    if options.site is not None:
+        _queue(options, others)
+        return 0
+    if options.dry_run:
+        raise UserError("--dry-run prints Slurm's scripts; add --site, or leave it out")
     with catching_stops():
-        names = ("step", "trust_remote_code", "include_path", "skip_impossible")
-        others = {name: getattr(options, name) for name in names}
         settings = _settings(options)
         return run_evaluation(options.model, options.out, settings, options, **others)
 
@@ -81,6 +89,29 @@ def run_evaluation(
     if not options.part:
         print(*table(results), f"\nWrote {out}/results.jsonl and samples.jsonl.", sep="\n")
     return 0
+
+
+def _queue(options: argparse.Namespace, others: dict[str, Any]) -> None:
+    from pretrain.cluster.site import load_site
+    from pretrain.cluster.stage_settings import EvalCommand
+
+    if options.part:
+        raise UserError("--part is for an array of your own; with --site, give --devices")
+    site = load_site(options.site)
+    if (jobs := options.devices or 1) > site.array_size:
+        raise UserError(f"--devices is above the site's array_size of {site.array_size}; lower it")
+    settings = _settings(options).model_copy(update={"jobs": jobs})
+
+    from pretrain.cluster.queued_eval import QueuedEval
+
+    work = EvalCommand(model=options.model, out=options.out, evaluation=settings, **others)
+    queued = QueuedEval(work, site)
+    if options.dry_run:
+        print_scripts(queued.write_scripts())
+    else:
+        outcomes = queued.submit()
+        print(queued.out)
+        print_outcomes(outcomes)
 
 
 def _settings(options: argparse.Namespace) -> "EvaluationConfig":

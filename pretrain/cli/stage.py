@@ -3,26 +3,41 @@ from pathlib import Path
 
 from pretrain.cli.arguments import add_part
 from pretrain.cli.eval import run_evaluation
+from pretrain.cli.notices import plain_warnings
 from pretrain.cli.prepare import run_preparation
 from pretrain.parallel.signals import catching_stops
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help="a stage's settings")
+    parser.add_argument("--step", type=int, metavar="N", help="one that evaluation.every asked for")
     add_part(parser)
     parser.set_defaults(devices=None)
 
 
 def run(options: argparse.Namespace) -> int:
-    from pretrain.cluster.stage_settings import PrepareSettings, read_stage_settings
+    from pretrain.cluster import stage_settings as kinds
 
-    settings = read_stage_settings(options.file)
-    options.command = settings.command  # so that an error names what the user knows
-    if isinstance(settings, PrepareSettings):
+    settings = kinds.read_stage_settings(options.file)
+    if isinstance(settings, kinds.PrepareSettings):
+        options.command = "prepare"  # so that an error names what the user knows
         run_preparation(settings.preparation(), None, options.part)
         return 0
+    options.command = "eval"
+    work = settings.work if isinstance(settings, kinds.StepJobs) else settings
     with catching_stops():
-        return run_evaluation(
-            str(settings.run_dir), settings.out, settings.evaluation, options, step=settings.step,
-            trust_remote_code=settings.trust_remote_code, skip_impossible=True,
-        )  # fmt: skip
+        if isinstance(work, kinds.EvalCommand) or not work.evaluation.every or options.part:
+            return run_evaluation(work.model, work.out, work.evaluation, options, **work.options)
+
+        from pretrain.cluster import backlog
+        from pretrain.runs.backlog import Request
+
+        if options.step is not None:
+            with plain_warnings():
+                backlog.evaluate_step(work.at(options.step))
+            return 0
+        backlog.work_off(work, {}, but=work.step)  # so that the report has every step
+        status = run_evaluation(work.model, work.out, work.evaluation, options, **work.options)
+        if status == 0:
+            Request(work.run_dir, work.step).close()
+        return status

@@ -1,11 +1,12 @@
 import argparse
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pretrain.cli.arguments import add_config, add_site, add_steering, steering_of
 
 if TYPE_CHECKING:
-    from pretrain.cluster.submit import Chain
+    from pretrain.cluster.submit import Chain, Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,17 +31,24 @@ def submit_all(chains: list["Chain"], dry_run: bool) -> None:
 
     check_shared_data(chain.stages for chain in chains)
     if dry_run:
-        paths = [path for chain in chains for path in chain.write_scripts()]
-        print(*(path.read_text(encoding="utf-8") for path in paths), sep="\n", end="")
-        advice = "To queue by hand, sbatch each once the one before it is done:"
-        print(f"Nothing was queued. {advice if paths else 'All is done.'}", file=sys.stderr)
-        print(*(f"  {path}\n" for path in paths), sep="", end="", file=sys.stderr)
+        print_scripts([path for chain in chains for path in chain.write_scripts()])
         return
     for chain in chains:
         chain.check()
     for chain in chains:
         print(chain.config.run_dir)
-        for label, action, job_id, log, behind in chain.submit():
-            waits = f", behind job {behind} of {chain.config.init_from}" if behind else ""
-            job = f" as job {job_id}{waits}; log: {log}" if job_id else ""
-            print(f"  {label:14} {action}{job}", flush=True)
+        print_outcomes(chain.submit(), chain.config.init_from)
+
+
+def print_scripts(paths: list[Path]) -> None:
+    print(*(path.read_text(encoding="utf-8") for path in paths), sep="\n", end="")
+    advice = "To queue by hand, sbatch each once the one before it is done:"
+    print(f"Nothing was queued. {advice if paths else 'All is done.'}", file=sys.stderr)
+    print(*(f"  {path}\n" for path in paths), sep="", end="", file=sys.stderr)
+
+
+def print_outcomes(outcomes: list["Outcome"], init_from: Path | None = None) -> None:
+    for label, action, job_id, log, behind in outcomes:
+        waits = f", behind job {behind} of {init_from}" if behind else ""
+        job = f" as job {job_id}{waits}; log: {log}" if job_id else ""
+        print(f"  {label:14} {action}{job}", flush=True)

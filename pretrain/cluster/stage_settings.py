@@ -5,7 +5,7 @@ They travel to the job as JSON, beside the frozen code that reads them.
 
 import hashlib
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
@@ -14,8 +14,12 @@ from pretrain.config.evaluation import EvaluationConfig
 from pretrain.config.task_names import FILES
 from pretrain.errors import UserError
 
+from .site import SiteProfile
+
 _ALWAYS_NAMED = {"samples", "seed", "gate_floor", "dtype", "batch_tokens"}
-_NAMED_APART = {"tasks", "lengths", "decoders", "chat", "jobs", "corpus", *FILES}
+_NAMED_APART = {"tasks", "lengths", "decoders", "chat", "corpus", *FILES}
+_UNNAMED = {"jobs", "every", "gpu"}
+STEP_JOBS = "step-jobs.json"  # in the archive of a run with `evaluation.every`
 
 
 class PrepareSettings(BaseModel):
@@ -42,13 +46,26 @@ class EvaluateSettings(BaseModel):
     def paths(self) -> list[str]:
         return list(self.evaluation.files().values())
 
+    def at(self, step: int) -> Self:
+        return self.model_copy(update={"step": step})
+
+    @property
+    def model(self) -> str:
+        return str(self.run_dir)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments of `evaluate`."""
+        return self.model_dump(include={"step", "trust_remote_code"}) | {"skip_impossible": True}
+
     @property
     def out(self) -> Path:
         """Named after the settings. The spelling is fixed, so that stored results are found."""
         settings = self.evaluation
         values = settings.model_dump(include=_ALWAYS_NAMED)
         # A newer setting counts only away from its default, so that adding one renames nothing.
-        values |= settings.model_dump(exclude=_ALWAYS_NAMED | _NAMED_APART, exclude_defaults=True)
+        others = _ALWAYS_NAMED | _NAMED_APART | _UNNAMED
+        values |= settings.model_dump(exclude=others, exclude_defaults=True)
         values |= {"task": ",".join(settings.tasks)}
         values |= {"lengths": ",".join(map(str, settings.lengths))} | settings.files()
         words = [f"--{k.replace('_', '-')}={v}" for k, v in values.items() if v not in (None, "")]
@@ -58,11 +75,41 @@ class EvaluateSettings(BaseModel):
         return self.run_dir / f"evaluation-{self.step}-{digest}"
 
 
-StageSettings = PrepareSettings | EvaluateSettings
+class EvalCommand(BaseModel):
+    """`pretrain eval --site`, which takes any model and any folder."""
+
+    command: Literal["eval --site"] = "eval --site"
+    model: str
+    out: Path
+    evaluation: EvaluationConfig
+    step: int | None
+    trust_remote_code: bool
+    include_path: str | None
+    skip_impossible: bool
+
+    def paths(self) -> list[str]:
+        return [str(self.out), self.include_path or "", *self.evaluation.files().values()]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"command", "model", "out", "evaluation"})
 
 
-def read_stage_settings(path: Path) -> StageSettings:
+class StepJobs(BaseModel):
+    """What a submitted training needs to queue the evaluation of a step."""
+
+    command: Literal["eval --step"] = "eval --step"
+    work: EvaluateSettings
+    site: SiteProfile
+    folders: list[Path]  # for a container to mount
+    submitted_in: Path
+
+
+StageSettings = PrepareSettings | EvaluateSettings | EvalCommand
+
+
+def read_stage_settings(path: Path) -> StageSettings | StepJobs:
     try:
-        return TypeAdapter(StageSettings).validate_json(path.read_bytes())
+        return TypeAdapter(StageSettings | StepJobs).validate_json(path.read_bytes())
     except ValidationError:
         raise UserError(f"{path} is not a stage's file; `pretrain submit` writes those") from None

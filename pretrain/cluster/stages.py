@@ -13,17 +13,19 @@ from data_prep.remote import is_url, shown
 from pretrain.checkpoint.finding import checkpoint_path, latest_checkpoint
 from pretrain.config import Config
 from pretrain.config.data import SourceConfig
+from pretrain.config.evaluation import EvaluationConfig
 from pretrain.config.steering import NO_STEERING, Steering
 from pretrain.errors import UserError
 from pretrain.evaluation.store import RESULTS
+from pretrain.runs.backlog import due_steps
 from pretrain.runs.folder import check_run_folder
 from pretrain.runs.rewinding import rewind_target
 
 from .freezing import CONFIG
 from .parent import tokenizer_name
 from .site import SiteProfile
-from .stage_settings import EvaluateSettings, PrepareSettings, StageSettings
-from .staging import downloads, resolve
+from .stage_settings import EvalCommand, EvaluateSettings, PrepareSettings, StageSettings
+from .staging import downloads, resolve, with_resolved_files
 from .training_check import check_training
 
 
@@ -88,29 +90,45 @@ def plan_stages(config: Config, site: SiteProfile, steering: Steering = NO_STEER
     return stages + (_evaluate(config, site, step, trained) if config.evaluation.tasks else [])
 
 
-def _evaluate(config: Config, site: SiteProfile, step: int, trained: bool) -> list[Stage]:
-    run, settings = config.run_dir, config.evaluation
+def evaluation_of(config: Config, step: int) -> EvaluateSettings:
+    return EvaluateSettings(
+        run_dir=config.run_dir,
+        step=step,
+        evaluation=with_resolved_files(config),
+        trust_remote_code=bool(config.model.encoding_file),  # it is the user's own
+    )
+
+
+def check_evaluation_inputs(settings: EvaluationConfig) -> None:
     for text in settings.decoder_grid():
         from pretrain.decoding import decoder_named  # imports transformers
 
         decoder_named(text)
-    files = {option: resolve(config, "corpus", x) for option, x in settings.files().items()}
-    for name in files.values():
+    for name in settings.files().values():
         _check_no_secret(name)
         find_files([name])
-    work = EvaluateSettings(
-        run_dir=run,
-        step=step,
-        evaluation=settings.model_copy(update=files),
-        trust_remote_code=bool(config.model.encoding_file),  # it is the user's own
-    )
+
+
+def scoring_stages(
+    work: EvaluateSettings | EvalCommand,
+    owner: Path,
+    site: SiteProfile,
+    done: bool = False,
+    after: tuple[str, ...] = (),
+) -> list[Stage]:
+    results, progress = work.out / RESULTS, work.out / "*.jsonl"
+    last = Stage("evaluate", work, results, done, owner, after, "a device", 1, progress)
+    if (parts := min(work.evaluation.jobs, site.array_size)) > 1:
+        return [last._replace(label="score", parts=parts), last._replace(after=("score",))]
+    return [last]
+
+
+def _evaluate(config: Config, site: SiteProfile, step: int, trained: bool) -> list[Stage]:
+    run, work = config.run_dir, evaluation_of(config, step)
+    check_evaluation_inputs(work.evaluation)
     results, report = work.out / RESULTS, run / "report.html"
-    done = trained and results.exists()
-    progress = work.out / "*.jsonl"
-    last = Stage("evaluate", work, results, done, run, ("export",), "a device", 1, progress)
-    stages = [last]
-    if (parts := min(settings.jobs, site.array_size)) > 1:
-        stages = [last._replace(label="score", parts=parts), last._replace(after=("score",))]
+    done = trained and results.exists() and not (config.evaluation.every and due_steps(run))
+    stages = scoring_stages(work, run, site, done, ("export",))
     done = done and report.exists() and report.stat().st_mtime >= results.stat().st_mtime
     arguments = ["report", str(run), f"--out={report}"]
     return [*stages, Stage("report", arguments, report, done, run, ("evaluate",))]

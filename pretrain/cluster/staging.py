@@ -8,6 +8,7 @@ from data_prep import remote
 from data_prep.inputs import is_path
 from data_prep.tokenizer_sources import is_hub_name
 from pretrain.config import Config
+from pretrain.config.evaluation import EvaluationConfig
 from pretrain.data.downloads import Download
 
 
@@ -34,6 +35,13 @@ def resolve(config: Config, kind: str, name: str) -> str:
         return str(download.files)
     local = is_path(name) if kind == "corpus" else not (name == "bytes" or is_hub_name(name))
     return str(Path(os.path.expanduser(name)).absolute()) if local else name
+
+
+def with_resolved_files(config: Config) -> EvaluationConfig:
+    files = {
+        option: resolve(config, "corpus", x) for option, x in config.evaluation.files().items()
+    }
+    return config.evaluation.model_copy(update=files)
 
 
 def import_staged_model(config: Config) -> bool:

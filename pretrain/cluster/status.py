@@ -7,13 +7,14 @@ from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
 
+from pretrain.runs.backlog import Request, requests
 from pretrain.runs.folder import FAILURE, IDENTITY, read_record
 from pretrain.runs.lock import lock_holder
 from pretrain.runs.metrics import last_rows
 from slurm_helpers import commands
 from slurm_helpers.journal import Journal, log_tail, read_journals
 
-from .record import Entry, Submission
+from .record import FOLDER, Entry, Submission
 
 _FAILURES = {
     "refused": "it refused its input, so it was not retried",
@@ -58,11 +59,12 @@ def run_status(run_dir: Path) -> RunStatus:
     ]
     left = statistics.median(paces) * (last_step - step) if paces and step < last_step else None
 
+    queue = commands.queue() if submission.stages else []
     if submission.stages:
-        queue = commands.queue()
         stages = [_of_job(run_dir, entry, queue) for entry in submission.stages]
     else:
         stages = [_of_local_run(run_dir, step >= last_step)]
+    stages += [_of_request(x, queue) for x in requests(run_dir) if x.is_due or x.failure]
     return RunStatus(stages, step, last_step, loss, left)
 
 
@@ -76,7 +78,8 @@ def describe(status: RunStatus) -> Iterator[str]:
         if status.seconds_left
         else ""
     )
-    yield f"\nstep {status.step:,} of {status.last_step:,}{loss}{left}"
+    if status.last_step or status.stages[0].state == "unsubmitted":  # not for `eval --site`
+        yield f"\nstep {status.step:,} of {status.last_step:,}{loss}{left}"
     for stage in status.stages:
         if stage.cause:
             yield f"\n{stage.label}: {stage.cause}"
@@ -103,6 +106,21 @@ def _of_job(run_dir: Path, entry: Entry, queue: list[commands.Queued]) -> StageS
     return status._replace(
         state="stopped", detail="submit again to go on", cause="".join(notices[-1:])
     )
+
+
+def _of_request(request: Request, queue: list[commands.Queued]) -> StageStatus:
+    status = StageStatus(request.label, "waiting", request.job_id, detail="its checkpoint is kept")
+    if not request.is_due:
+        return status._replace(state="failed", detail="", cause=request.failure)
+    if request.job_id:
+        name = next((job.name for job in queue if job.id == request.job_id), "")
+        entry = Entry(label=request.label, name=name, output=request.folder / "never")
+        entry.job_id, entry.files = request.job_id, request.run_dir / FOLDER / request.label
+        if name or any(x.failed for x in read_journals(entry.files, request.job_id)):
+            return _of_job(request.run_dir, entry, queue)
+    if holder := lock_holder(request.folder):
+        return status._replace(state="running", detail=holder)
+    return status
 
 
 def _cause(run_dir: Path, entry: Entry, journal: Journal) -> str:

@@ -1,5 +1,6 @@
 """Queue a run's unfinished stages as a chain of Slurm jobs."""
 
+import dataclasses
 import itertools
 from pathlib import Path
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from pretrain.config import Config
 from pretrain.config.steering import NO_STEERING, Steering
 from pretrain.errors import UserError
+from pretrain.runs.backlog import ARCHIVE_VARIABLE
 from pretrain.runs.lock import lock_holder, locked
 from slurm_helpers import commands
 from slurm_helpers.errors import SlurmError
@@ -19,7 +21,8 @@ from .jobs import slurm_job
 from .parent import parent_job, pin_step, planned_run
 from .record import FOLDER, Entry, Submission, owner_key
 from .site import SiteProfile
-from .stages import Stage, plan_stages, stage_files
+from .stage_settings import STEP_JOBS, StepJobs
+from .stages import Stage, evaluation_of, plan_stages, stage_files
 
 
 class Outcome(NamedTuple):
@@ -42,23 +45,16 @@ class Chain:
         for stage in self.stages:  # refuse bad settings before any file is written
             render(self._job(stage, site, self.folder / "archive"))
         self.folder.mkdir(parents=True, exist_ok=True)
-        archive = write_archive(self.folder, self.frozen.files | stage_files(self.stages))
+        files = self.frozen.files | stage_files(self.stages) | self._step_jobs(site)
+        archive = write_archive(self.folder, files)
         self.jobs = {x.label: self._job(x, site, archive) for x in self.stages if not x.done}
 
     def write_scripts(self) -> list[Path]:
-        paths = [self.folder / f"{label}.sbatch" for label in self.jobs]
-        for path, job in zip(paths, self.jobs.values(), strict=True):
-            path.write_text(render(job), encoding="utf-8")
-        return paths
+        return write_scripts(self.folder, self.jobs)
 
     def check(self) -> None:
-        """Ask Slurm whether it would take every job."""
         parent_job(self.config)
-        for label, job in self.jobs.items():
-            try:
-                commands.check(render(job))
-            except SlurmError as error:
-                raise UserError(f"{label}: {error}. Nothing was queued; mend the site") from None
+        check_jobs(self.jobs)
 
     def submit(self) -> list[Outcome]:
         with locked(self.folder):
@@ -110,9 +106,7 @@ class Chain:
         ours = action == "queued" or stage.owner == self.config.run_dir or (known and known.files)
         entry.job_id, entry.files = job_id, job.files if ours else None
         record.stages.append(entry)
-        log = (
-            f"{job.files}-{job_id}{'_*' if job.array else ''}.log" if ours else "another run's job"
-        )
+        log = job.log(job_id) if ours else "another run's job"
         return Outcome(stage.label, action, job_id, log, behind)
 
     def _drop_finished_arrays(self, before: Submission, queued: list[commands.Queued]) -> None:
@@ -151,6 +145,36 @@ class Chain:
             raise UserError(f"{run_dir} is in use by {job}; wait for it, or end it")
 
     def _job(self, stage: Stage, site: SiteProfile, archive: Path) -> Job:
-        folders = [*stage.paths(), self.config.run_dir, *filter(None, [self.config.init_from])]
-        folders += [source.path.parent for source in self.config.data.named_sources().values()]
-        return slurm_job(stage, site, self.config.parallel.ranks, archive, folders)
+        follows = stage.label == "train" and self.config.evaluation.every
+        paths = [x for other in self.stages for x in other.paths()] if follows else stage.paths()
+        job = slurm_job(stage, site, self.config.parallel.ranks, archive, self._folders(paths))
+        variables = {ARCHIVE_VARIABLE: str(archive)} if follows else {}
+        return dataclasses.replace(job, environment={**job.environment, **variables})
+
+    def _folders(self, paths: list[Path]) -> list[Path]:
+        folders = [*paths, self.config.run_dir, *filter(None, [self.config.init_from])]
+        return folders + [x.path.parent for x in self.config.data.named_sources().values()]
+
+    def _step_jobs(self, site: SiteProfile) -> dict[str, bytes]:
+        if not self.config.evaluation.every:
+            return {}
+        paths = next(stage.paths() for stage in self.stages if stage.label == "evaluate")
+        work, folders = evaluation_of(self.config, 0), self._folders(paths)
+        plan = StepJobs(work=work, site=site, folders=folders, submitted_in=Path.cwd())
+        return {STEP_JOBS: plan.model_dump_json(indent=1).encode()}
+
+
+def write_scripts(folder: Path, jobs: dict[str, Job]) -> list[Path]:
+    paths = [folder / f"{label}.sbatch" for label in jobs]
+    for path, job in zip(paths, jobs.values(), strict=True):
+        path.write_text(render(job), encoding="utf-8")
+    return paths
+
+
+def check_jobs(jobs: dict[str, Job]) -> None:
+    """Ask Slurm whether it would take every job."""
+    for label, job in jobs.items():
+        try:
+            commands.check(render(job))
+        except SlurmError as error:
+            raise UserError(f"{label}: {error}. Nothing was queued; mend the site") from None

@@ -2,12 +2,12 @@
 
 import itertools
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from .model import LengthScaleKind, TrainedLength
-from .section import Count, NonNegative, Section
+from .section import Count, Natural, NonNegative, Section
 from .task_names import FILES, parse_task
 
 LONGEST = 1 << 24
@@ -62,7 +62,19 @@ class EvaluationConfig(Section):
     hotpotqa: str | None = None
     """`hotpot_dev_distractor_v1.json`, for `qa_2`. Default: downloaded."""
     jobs: Count = 1
-    """How many Slurm jobs share the work."""
+    """How many Slurm jobs share the work. An earlier step of `every` gets one."""
+    every: Count | None = None
+    """Steps between evaluations while the run trains. The last step has one too."""
+    gpu: Natural | None = None
+    """The GPU, from 0, for those that get no Slurm job of their own. Default: the CPU."""
+
+    @model_validator(mode="after")
+    def _has_effect(self) -> Self:
+        if self.every and not self.tasks:
+            raise ValueError("evaluation.every has nothing to do; give evaluation.tasks")
+        if self.gpu is not None and not self.every:
+            raise ValueError("evaluation.gpu is only for evaluation.every; give both, or neither")
+        return self
 
     def files(self) -> dict[str, str]:
         """The paths and URLs that the tasks read, by option."""

@@ -22,6 +22,7 @@ def trial_of(config: Config, run_dir: Path) -> Config:
             "run_dir": run_dir,
             "train": config.train.model_copy(update={"stop_after": STEPS}),
             "tracking": config.tracking.model_copy(update={"uri": "off"}),
+            "evaluation": config.evaluation.model_copy(update={"every": None, "gpu": None}),
         }
     )
 

@@ -21,7 +21,7 @@ from pretrain.data.downloads import Download, fetch
 from pretrain.decoding import decoder_named
 from pretrain.errors import StoppedError, UserError
 from pretrain.parallel.signals import stop_requested
-from pretrain.runs.lock import locked
+from pretrain.runs.lock import Lock, locked
 from pretrain.runs.rows import Row, replace_rows
 
 from .cells import Cell, CellPlanner
@@ -81,9 +81,12 @@ def evaluate(
             basis += [versions.get("corpus")] if name.startswith(("needle", "perplexity")) else []
             basis += {"perplexity": planner.targets, "facts": [facts.VERSION]}.get(name, [])
         identity[_basis_key(name)] = hashlib.sha256(ascii(basis).encode()).hexdigest()[:12]
+    rewound = f"{evaluated.run_dir} has been rewound to before step {evaluated.step}"
+    if evaluated.is_set_aside:
+        raise UserError(f"{rewound}; evaluate its rewound-N folder instead")
     store = Store(out, identity)
-    with locked(out) if part is None else contextlib.nullcontext():
-        _run(cells, store, part)
+    with locked(out) if part is None else contextlib.nullcontext() as lock:
+        _run(cells, store, part, lock)
         if part is not None:
             return []
         store.join_parts()
@@ -98,7 +101,9 @@ def evaluate(
             row | about | {"basis": known[_basis_key(parse_task(row["task"])[0][0])]}
             for row in (*summarise(store.rows()), *planner.impossible)
         ]
-        if evaluated.run_dir:
+        if evaluated.is_set_aside:
+            print(f"{rewound}, so the results are not added to it.", file=sys.stderr)
+        elif evaluated.run_dir:
             publish(evaluated.run_dir, results)
         replace_rows(out / RESULTS, results)
     return results
@@ -110,7 +115,9 @@ def _basis_key(name: str) -> str:
     return f"{kinds.get(name, 'source of text')} for {name}"
 
 
-def _run(cells: Sequence[Cell], store: Store, part: tuple[int, int] | None) -> None:
+def _run(
+    cells: Sequence[Cell], store: Store, part: tuple[int, int] | None, lock: Lock | None
+) -> None:
     # The harness gives all of a task's rows at once. Its metrics come last, and mark it done.
     done = {
         (*key_of(row)[:3], 0 if "metrics" in row else row["index"])
@@ -139,6 +146,8 @@ def _run(cells: Sequence[Cell], store: Store, part: tuple[int, int] | None) -> N
             rows = list(cell.run(indexes))
             numbers = indexes if cell.length else range(len(rows))
             numbered = (head | {"index": n} | row for n, row in zip(numbers, rows, strict=True))
+            if lock:  # a rewind may have moved the folder, and a new one may have its name
+                lock.check()
             store.add(numbered, f"{own}-of-{parts}" if part else "")
             bar.update(len(indexes))
 

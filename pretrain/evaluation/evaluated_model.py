@@ -15,7 +15,8 @@ from pretrain.decoding.model_parts import describe, parts_named
 from pretrain.errors import UserError
 from pretrain.hf.loading import load_model
 from pretrain.hf.rescaling import Rescaling
-from pretrain.runs.folder import IDENTITY
+from pretrain.runs.folder import IDENTITY, read_record
+from pretrain.runs.rewinding import is_set_aside
 
 
 class EvaluatedModel(NamedTuple):
@@ -27,6 +28,13 @@ class EvaluatedModel(NamedTuple):
     step: int | None = None
     train_length: int | None = None
     data: tuple[str, ...] = ()  # the run's prepared sources
+    starts: int = 0  # of the run, before the model was loaded
+
+    @property
+    def is_set_aside(self) -> bool:
+        return bool(
+            self.starts and self.run_dir and is_set_aside(self.run_dir, self.step or 0, self.starts)
+        )
 
 
 def load_evaluated_model(
@@ -35,6 +43,7 @@ def load_evaluated_model(
     path = Path(os.path.expanduser(source))
     is_folder = os.path.isdir(path)  # noqa: PTH112  # never raises
     checkpoint = find_checkpoint(path, step) if is_folder else None
+    starts = _starts(checkpoint.path.resolve().parents[1]) if checkpoint else 0
     dtype = settings.dtype or (None if torch.cuda.is_available() else "float32")
     rescaling = Rescaling(settings.length_scale, settings.trained_length)
     model, tokenizer = load_model(
@@ -65,8 +74,15 @@ def load_evaluated_model(
         model, tokenizer, run_dir.name if in_run else checkpoint.path.name,
         _hash((checkpoint.path / MANIFEST).read_bytes()), run_dir if in_run else None,
         checkpoint.step, config.train.seq_len,
-        tuple(str(x.path) for x in sources if x.is_prepared),
+        tuple(str(x.path) for x in sources if x.is_prepared), starts,
     )  # fmt: skip
+
+
+def _starts(run_dir: Path) -> int:
+    try:
+        return len(read_record(run_dir).starts)
+    except UserError:  # it is in no run, or in one that nothing can rewind
+        return 0
 
 
 def _hash(content: bytes) -> str:

@@ -1,5 +1,6 @@
 """Keep a run's results in its own folder, for reports and for MLflow."""
 
+import contextlib
 import sys
 import time
 from pathlib import Path
@@ -7,26 +8,31 @@ from pathlib import Path
 from pretrain.errors import UserError
 from pretrain.runs.evaluations import EVALUATIONS, variant
 from pretrain.runs.folder import read_record
+from pretrain.runs.lock import locked_in_turn
 from pretrain.runs.metrics import TIME
 from pretrain.runs.rows import Row, append_rows, read_rows
 from pretrain.tracking.address import choose_address, default_address
 from pretrain.tracking.store import sqlite_path
 from pretrain.tracking.upload import sync
 
+_TURNS = ".publishing"  # the evaluations of several steps may end at once
+
 
 def publish(run_dir: Path, results: list[Row]) -> None:
     """A read-only run, or an MLflow that is down, only warns: the results are in `--out`."""
-    try:
-        path, now = run_dir / EVALUATIONS, {TIME: round(time.time(), 3)}
-        latest = {_place(row): row | now for row in read_rows(path)}
-        append_rows(path, (x | now for x in results if latest.get(_place(x)) != x | now))
-    except OSError as error:
-        print(f"The results are not added to {run_dir}: {error.strerror}.", file=sys.stderr)
-        return
-    try:
-        _upload(run_dir)
-    except UserError as error:
-        print(f"The results are not in MLflow yet: {error}", file=sys.stderr)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(locked_in_turn(run_dir / _TURNS))
+            path, now = run_dir / EVALUATIONS, {TIME: round(time.time(), 3)}
+            latest = {_place(row): row | now for row in read_rows(path)}
+            append_rows(path, (x | now for x in results if latest.get(_place(x)) != x | now))
+        except OSError as error:
+            print(f"The results are not added to {run_dir}: {error.strerror}.", file=sys.stderr)
+            return
+        try:
+            _upload(run_dir)
+        except UserError as error:
+            print(f"The results are not in MLflow yet: {error}", file=sys.stderr)
 
 
 def _upload(run_dir: Path) -> None:

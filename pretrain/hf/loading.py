@@ -16,13 +16,13 @@ from pretrain.checkpoint.finding import checkpoint_path, find_checkpoint
 from pretrain.checkpoint.format import MANIFEST, Checkpoint
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
 from pretrain.errors import UserError
+from pretrain.runs.backlog import EXPORT_CACHE
 
 from .configuration_decay import DecayConfig
 from .export import export
 from .modeling_decay import DecayForCausalLM
 from .rescaling import Rescaling, rescaled_model
 
-EXPORT_CACHE = "export-cache"  # in a run's folder
 _ADVICE = "give a run, an export or a Hugging Face name"
 
 

@@ -37,14 +37,21 @@ def scores(page: Page, groups: Sequence[Group]) -> None:
             page.missing(f"Run `pretrain eval RUN --task {example}`.")
         for task in tasks:
             page.heading(task)
-            _task(
-                page,
-                groups,
-                [key for key in keys if key[0] == task],
-                "chance of the answer, %" if task.endswith(":likelihood") else meaning,
-            )
+            own = [key for key in keys if key[0] == task]
+            score = "chance of the answer, %" if task.endswith(":likelihood") else meaning
+            _task(page, groups, own, score)
+            _by_step(page, groups, own, score)
     rows = [[group.label, *key, *group.estimate(key).values()] for key in keys for group in groups]
     page.csv("results", ["run", "task", "length", "decoder", "score", "low", "high", "seeds"], rows)
+    rows = [
+        [group.label, *key, step, *estimate.values()]
+        for key in keys
+        for group in groups
+        for step, estimate in group.by_step(key).items()
+    ]
+    page.csv(
+        "steps", ["run", "task", "length", "decoder", "step", "score", "low", "high", "seeds"], rows
+    )
     rows = [
         [run.name, *key, *entry]
         for run in (run for group in groups for run in group.runs)
@@ -75,13 +82,10 @@ def _task(page: Page, groups: Sequence[Group], keys: list[Key], meaning: str) ->
     for group, decoder in entries:
         found = {n: group.estimate((task, n, decoder)) for n in lengths if n}
         points = {n: math.nan if x["score"] is None else x["score"] for n, x in found.items()}
-        band = {
-            n: (x["low"], x["high"]) for n, x in found.items() if None not in (x["low"], x["high"])
-        }
         if any(x["seeds"] for x in found.values()):
-            series.append(line(group, decoder, points, band))
+            series.append(line(group, decoder, points, _band(found)))
     if series and len(lengths) > 1:
-        log = task == "perplexity" or task.endswith(":likelihood")
+        log = _is_log(task)
         page.figure(
             task, lines(series, "length in tokens", meaning, lengths=True, log=log, marks=marks)
         )
@@ -146,6 +150,38 @@ def _task(page: Page, groups: Sequence[Group], keys: list[Key], meaning: str) ->
     ]
     if examples:
         page.table(["", "prompt", "answers", "output"], examples, "An example")
+
+
+def _by_step(page: Page, groups: Sequence[Group], keys: list[Key], meaning: str) -> None:
+    """One run's lengths share a figure. Several runs get one for each length."""
+    task, decoders = keys[0][0], list(dict.fromkeys(key[2] for key in keys))
+    lengths = list(dict.fromkeys(key[1] for key in keys))
+    found = [(group, key, group.by_step(key)) for key in keys for group in groups]
+    found = [entry for entry in found if len(entry[2]) > 1]
+    is_alone = len({group.label for group, _, _ in found}) == 1
+    figures: dict[str, list[Line]] = {}
+    for group, (_, length, decoder), estimates in found:
+        label = ", ".join(
+            filter(None, (group.label, tokens(length), decoder * (decoders != ["greedy"])))
+        )
+        colour = lengths.index(length) if is_alone else groups.index(group)
+        points = {step: x["score"] for step, x in estimates.items()}
+        name = task if is_alone or not length else f"{task} at {tokens(length)}"
+        figures.setdefault(name, []).append(
+            Line(label, points, colour, decoders.index(decoder), _band(estimates))
+        )
+    for name, series in figures.items():
+        page.figure(f"{name} by step", lines(series, "step", meaning or "score", log=_is_log(task)))
+
+
+def _band(estimates: dict[int, Row]) -> dict[int, tuple[float, float]]:
+    return {
+        n: (x["low"], x["high"]) for n, x in estimates.items() if None not in (x["low"], x["high"])
+    }
+
+
+def _is_log(task: str) -> bool:
+    return task == "perplexity" or task.endswith(":likelihood")
 
 
 def _score(group: Group, key: Key) -> str:

@@ -27,7 +27,12 @@ class RunResults(NamedTuple):
     name: str
     settings: dict[str, Any]  # empty for a model that is no run
     curves: dict[str, dict[int, float]]  # by metric and step
-    results: dict[Key, Row]
+    history: dict[int, dict[Key, Row]]  # by step, in order
+
+    @property
+    def results(self) -> dict[Key, Row]:
+        """Of the last step evaluated."""
+        return next(reversed(self.history.values()), {})
 
     @property
     def step(self) -> int | None:
@@ -67,6 +72,25 @@ class Group(NamedTuple):
         )
         estimates = [Estimate(row["score"], row["low"], row["high"]) for row in rows]
         return over_seeds(estimates, *bounds)._asdict() | {"seeds": len(rows)}
+
+    def by_step(self, key: Key) -> dict[int, Row]:
+        """The estimates at the steps that all seeds with this result have."""
+        scored = (
+            {
+                step
+                for step, rows in run.history.items()
+                if rows.get(key, {}).get("score") is not None
+            }
+            for run in self.runs
+        )
+        found = list(filter(None, scored))
+        return {
+            x: self._at(x).estimate(key) for x in sorted(set.intersection(*found) if found else ())
+        }
+
+    def _at(self, step: int) -> "Group":
+        runs = [x._replace(history={step: x.history.get(step, {})}) for x in self.runs]
+        return self._replace(runs=runs)
 
     def curve(self, metric: str) -> dict[int, float]:
         """The mean of the seeds, at the steps that all of those with this metric have."""
@@ -154,23 +178,24 @@ def _load_run(folder: Path) -> RunResults:
         name: {ends[name][x]: a / b for x, (a, b) in totals.items()}
         for name, totals in sums.items()
     }
-    return RunResults(folder.name, settings, curves, _results(folder / EVALUATIONS))
+    return RunResults(folder.name, settings, curves, _history(folder / EVALUATIONS))
 
 
 def _load_evaluation(folder: Path) -> RunResults:
-    results = _results(folder / RESULTS)
-    model = next((row.get("model") for row in results.values()), None)
-    return RunResults(f"{model} ({folder.name})" if model else folder.name, {}, {}, results)
+    history = _history(folder / RESULTS)
+    model = next((row.get("model") for rows in history.values() for row in rows.values()), None)
+    return RunResults(f"{model} ({folder.name})" if model else folder.name, {}, {}, history)
 
 
-def _results(path: Path) -> dict[Key, Row]:
-    """Of the last step evaluated; and of each task, those that can be compared with its last."""
+def _history(path: Path) -> dict[int, dict[Key, Row]]:
+    """Of each task, the results that can be compared with the last one of its last step."""
     rows = list(read_rows(path))
     if not all({"task", "length", "decoder", "score", "low", "high"} <= row.keys() for row in rows):
         raise UserError(f"{path} was not written by `pretrain eval`; check the path")
-    last = max((row.get("step") or 0 for row in rows), default=0)
-    rows = [row for row in rows if (row.get("step") or 0) == last]
+    rows.sort(key=lambda row: row.get("step") or 0)
     bases = {row["task"]: row.get("basis") for row in rows}
-    return {
-        (x["task"], x["length"], variant(x)): x for x in rows if x.get("basis") == bases[x["task"]]
-    }
+    history: dict[int, dict[Key, Row]] = {}
+    for row in (row for row in rows if row.get("basis") == bases[row["task"]]):
+        key = (row["task"], row["length"], variant(row))
+        history.setdefault(row.get("step") or 0, {})[key] = row
+    return history

@@ -19,7 +19,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pretrain.errors import UserError
+from pretrain.errors import StoppedError, UserError
+from pretrain.parallel.signals import stop_requested
 
 FORMAT_VERSION = 1
 _FOLDER = ".lock"
@@ -71,6 +72,19 @@ def locked(run_dir: Path) -> Iterator[Lock]:
         stop.set()
         heart.join()
         lock._mark(_RELEASED)
+
+
+@contextlib.contextmanager
+def locked_in_turn(folder: Path) -> Iterator[Lock]:
+    """As `locked`, but it waits for a live holder."""
+    with contextlib.ExitStack() as stack:
+        while True:
+            with contextlib.suppress(UserError):  # each try takes a beat
+                lock = stack.enter_context(locked(folder))
+                break
+            if stop_requested():
+                raise StoppedError
+        yield lock
 
 
 def lock_holder(run_dir: Path) -> str | None:

@@ -84,6 +84,13 @@ def set_aside(run_dir: Path, step: int) -> None:
         replace_rows(path, [row for row in read_rows(path) if (row.get("step") or 0) <= step])
 
 
+def is_set_aside(run_dir: Path, step: int, starts: int) -> bool:
+    """Whether the run has gone back behind `step` since it had so many starts."""
+    record = read_record(run_dir)
+    rewinds = [record.rewinding, *(start.rewind for start in record.starts[starts:])]
+    return any(rewind and rewind.step < step for rewind in rewinds)
+
+
 def _repeats_last_start(record: RunRecord, config: Config, asked: int) -> bool:
     """A requeue may come in another layout. With other settings, it is a new attempt."""
     before, now = (

@@ -81,6 +81,7 @@ class Upload:
         self.values = self.damaged = 0
         self._send_description(run)
         self._evaluations = int(run.data.tags.get(_EVALUATIONS_TAG, 0))
+        self._evaluations_size = 0
         self._last_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
         self.step: int | None = None
         self._offset = 0
@@ -106,6 +107,9 @@ class Upload:
     def send_evaluations(self) -> None:
         from mlflow.entities import Metric, RunTag
 
+        path = self._run_dir / EVALUATIONS
+        if not path.exists() or (size := path.stat().st_size) == self._evaluations_size:
+            return
         for count, (name, row) in enumerate(_named_evaluations(self._run_dir), 1):
             if count > self._evaluations and row["score"] is not None:
                 metric = Metric(
@@ -113,7 +117,8 @@ class Upload:
                 )
                 tags = [RunTag(_EVALUATIONS_TAG, str(count))]
                 self._client.log_batch(self.run_id, [metric], tags=tags, synchronous=True)
-                self.values += 1
+                self.values, self._evaluations = self.values + 1, count
+        self._evaluations_size = size
 
     def send_status(self, abandoned: bool = False) -> str:
         """`abandoned` tells that no job holds the folder, so a run that never ended was killed."""

@@ -25,6 +25,7 @@ def follow(run_dir: Path, address: Address, seconds: float, finish: threading.Ev
                 while True:
                     last_try = finish.is_set()
                     upload.catch_up()
+                    upload.send_evaluations()  # a job on another node may not write to SQLite
                     if failures:
                         print("MLflow has caught up.", file=sys.stderr)
                         failures = 0

@@ -17,8 +17,10 @@ from pretrain.errors import UserError
 from pretrain.parallel.signals import stop_requested
 from pretrain.parallel.watchdog import startup_timeout
 from pretrain.parallel.world import all_reduce_sums
+from pretrain.runs.backlog import due_steps
 from pretrain.runs.metrics import METRICS
 
+from .evaluating import evaluating, is_evaluated
 from .parent_check import changed_parent_warning
 from .profiling import profiling
 from .reporting import reporting
@@ -37,13 +39,15 @@ def run_loop(
 ) -> None:
     """Train to the last step, or until a signal reaches any rank, and save that step."""
     spec, config = trainer.spec, trainer.spec.config
-    saver, skips = Saver(config, check_lock, config.run_dir / METRICS), 0
+    spared = functools.partial(due_steps, config.run_dir)
+    saver, skips = Saver(config, check_lock, config.run_dir / METRICS, spared), 0
     periods = [x for x in (config.checkpoint.every, config.checkpoint.milestone_every) if x]
     with contextlib.ExitStack() as stack:
         leader = dist.get_rank() == 0
         report = stack.enter_context(reporting(spec, trainer.step)) if leader else lambda _: None
         step_profiler = stack.enter_context(profiling(config, trainer.step))
         stack.callback(saver.wait)
+        ask = stack.enter_context(evaluating(config, trainer.step)) if leader else lambda _: None
         if (warning := changed_parent_warning(trainer)) and leader:
             tqdm.write(warning, sys.stderr)
 
@@ -65,7 +69,9 @@ def run_loop(
                     "lower train.lr or set data.skip_batches, and run again to resume"
                 )
             saver.check()
-            if stop or step == spec.last_step or any(step % period == 0 for period in periods):
+            if evaluated := is_evaluated(config, step):
+                ask(step)
+            if stop or evaluated or step == spec.last_step or any(step % x == 0 for x in periods):
                 saver.save(functools.partial(take_snapshot, trainer))
             allow_seconds(config.parallel.timeout)
         allow_seconds(startup_timeout(config.parallel.timeout))

@@ -26,6 +26,8 @@ from pretrain.runs.folder import check_fresh_start, check_run_folder
 from pretrain.runs.rewinding import rewind_target
 from pretrain.tracking import tracking_uri
 
+from .evaluation_check import check_evaluation
+
 
 class RunSpec(NamedTuple):
     """A config that has passed its checks, with all that it names opened."""
@@ -149,6 +151,7 @@ def preflight(
     )
     mix = Mix(sources, config.train.seq_len, config.seed, phases[-1].origin)
     tokenizer = {file.name: file.read_bytes() for file in tokenizer_dir.iterdir()}
+    check_evaluation(config, tokenizer, runs_here=for_gpu is None)
     return RunSpec(
         config, sources, mix, user, backend, description, tokenizer, resume, parent,
         steering, rewinds=target is not None,

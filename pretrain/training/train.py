@@ -16,6 +16,7 @@ from pretrain.parallel.signals import catching_stops, stop_requested
 from pretrain.runs.folder import IDENTITY, check_run_folder
 from pretrain.runs.lock import locked
 
+from .evaluating import finish_evaluations
 from .notices import without_effect
 from .preflight import RunSpec, preflight
 from .rank import rank_message, run_rank
@@ -40,6 +41,8 @@ def train(config: Config, steering: Steering = NO_STEERING) -> None:
             finally:
                 if dist.is_initialized():
                     dist.destroy_process_group()
+            if os.environ["RANK"] == "0":
+                finish_evaluations(config)
             return
         spec = _checked_spec(config, steering)
         if is_finished(spec):
@@ -50,6 +53,7 @@ def train(config: Config, steering: Steering = NO_STEERING) -> None:
             raise StoppedError
         else:
             start_ranks(run_rank.__module__, ranks, rank_message(config, steering))
+        finish_evaluations(config)
 
 
 def is_finished(spec: RunSpec) -> bool:

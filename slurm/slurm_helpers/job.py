@@ -46,3 +46,7 @@ class Job:
     """The most requeues in a row that find no new progress."""
     progress: Path | None = None
     """A folder and then patterns, as in `out/a-*|*.b`. A new or grown match is progress."""
+
+    def log(self, job_id: int) -> str:
+        """Of an array, a pattern for its tasks' logs."""
+        return f"{self.files}-{job_id}{'_*' if self.array else ''}.log"

@@ -1,0 +1,94 @@
+"""`pretrain eval --site`: the evaluation's stages, queued by themselves."""
+
+import os
+from pathlib import Path
+
+from data_prep.remote import is_url
+from pretrain.checkpoint.finding import find_checkpoint
+from pretrain.config import Config
+from pretrain.data.downloads import Download
+from pretrain.errors import UserError
+from pretrain.runs.folder import IDENTITY
+from slurm_helpers import commands
+from slurm_helpers.script import render
+
+from .freezing import write_archive
+from .jobs import slurm_job
+from .record import FOLDER, Entry, Submission, owner_key
+from .site import SiteProfile
+from .stage_settings import EvalCommand
+from .stages import check_evaluation_inputs, scoring_stages, stage_files
+from .staging import with_resolved_files
+from .submit import Outcome, check_jobs, write_scripts
+
+
+class QueuedEval:
+    """Its scripts, logs and frozen code lie in `out`, which `status` and `cancel` then take."""
+
+    def __init__(self, work: EvalCommand, site: SiteProfile) -> None:
+        work, folders = _for_any_folder(work, site)
+        self.out, self._folder = work.out, work.out / FOLDER
+        if (self.out / IDENTITY).exists():
+            raise UserError(f"--out {self.out} is a run; give the evaluation a folder of its own")
+        self.stages = scoring_stages(work, self.out, site)
+        folders += self.stages[0].paths()
+        for stage in self.stages:  # refuse bad settings before any file is written
+            render(slurm_job(stage, site, 1, self._folder / "archive", folders))
+        self._folder.mkdir(parents=True, exist_ok=True)
+        archive = write_archive(self._folder, stage_files(self.stages))
+        self.jobs = {x.label: slurm_job(x, site, 1, archive, folders) for x in self.stages}
+
+    def write_scripts(self) -> list[Path]:
+        return write_scripts(self._folder, self.jobs)
+
+    def submit(self) -> list[Outcome]:
+        check_jobs(self.jobs)
+        if live := commands.settled_queue((owner_key(self.out),)):
+            raise UserError(
+                f"job {live[0].id} is queued for {self.out}; wait for it, or end it with "
+                "`pretrain cancel`"
+            )
+        self.write_scripts()
+        record, outcomes, ids = Submission(), [], list[int]()
+        try:
+            for stage in self.stages:
+                job = self.jobs[stage.label]
+                ids.append(job_id := commands.submit(render(job), ids[-1:]))
+                entry = Entry(label=stage.label, name=job.name, output=stage.output)
+                record.stages.append(
+                    entry.model_copy(update={"job_id": job_id, "files": job.files})
+                )
+                outcomes.append(Outcome(stage.label, "queued", job_id, job.log(job_id)))
+        except BaseException:
+            commands.cancel(ids)
+            raise
+        record.save(self.out)
+        return outcomes
+
+
+def _for_any_folder(work: EvalCommand, site: SiteProfile) -> tuple[EvalCommand, list[Path]]:
+    """With absolute paths and a fixed step, checked; and the folders that the model needs."""
+    defaults = Config(evaluation=work.evaluation)
+    work = work.model_copy(
+        update={"out": work.out.absolute(), "evaluation": with_resolved_files(defaults)}
+    )
+    for option, name in work.evaluation.files().items():
+        if site.offline and is_url(name):
+            shown = Download("corpus", name, defaults.staging_dir).shown
+            raise UserError(f"the site is offline; give a local copy of {shown} with --{option}")
+    check_evaluation_inputs(work.evaluation)
+    if work.include_path:
+        work.include_path = str(Path(os.path.expanduser(work.include_path)).absolute())
+    path = Path(os.path.expanduser(work.model))
+    if not os.path.isdir(path):  # noqa: PTH112  # never raises
+        if work.model.startswith((".", "/", "~")) or os.path.lexists(path):
+            raise UserError(f"{work.model} is not a folder; give a run, an export or a Hub name")
+        return work, []
+    work.model, folders = str(path.absolute()), [path.absolute()]
+    if checkpoint := find_checkpoint(path, work.step, verify=False):
+        work.step = checkpoint.step  # or the jobs of an array might each find another
+        sources = Config.model_validate(checkpoint.settings).data.named_sources().values()
+        folders += [source.path for source in sources]
+    elif not (path / "config.json").exists():
+        raise UserError(f"{path} has neither a checkpoint nor a config.json; check the path")
+    return work, folders
