@@ -18,10 +18,12 @@ from pretrain.cli.main import main
 from pretrain.cluster.record import Submission
 from pretrain.cluster.status import run_status
 from pretrain.config.files import shipped
+from pretrain.runs.backlog import Request
 from pretrain.runs.folder import read_record
 from pretrain.runs.loading import load_config
 from pretrain.runs.metrics import last_rows, read_metrics
 from pretrain.runs.planned import read_planned
+from pretrain.runs.rows import read_rows
 from tests.pretrain.small_runs import (
     SMALL,
     USER_ENCODING,
@@ -72,7 +74,8 @@ def test_raw_text_becomes_a_report_through_a_signal_a_requeue_and_a_kill(
         "evaluation: {tasks: [perplexity], samples: 2, jobs: 2}\ncheckpoint.every: 10\n"
     )
     keys, run = [*SMALL, "train.steps=100"], folder / "run"
-    line = ["submit", "my.yaml", *keys, site_with(folder, "offline: true\n")]
+    site = site_with(folder, "offline: true\n")
+    line = ["submit", "my.yaml", *keys, "evaluation.every=50", site]
     assert main(line) == 0
     jobs, printed = jobs_of(run), capsys.readouterr().out
     assert list(jobs) == ["tokenize", "prepare", "train", "export", "score", "evaluate", "report"]
@@ -101,11 +104,14 @@ def test_raw_text_becomes_a_report_through_a_signal_a_requeue_and_a_kill(
     training(2, 25)
     slurm("scontrol", "requeue", train)
     training(3, 55)
+    until(lambda: Request(run, 50).is_saved)
     claim = json.loads(next((run / ".lock").iterdir()).read_text().partition("\n")[0])
     rank = psutil.Process(claim["pid"])
     assert rank.environ()["HF_HUB_OFFLINE"] == "1"
     assert rank.environ()["TRITON_CACHE_DIR"].startswith(rank.cwd())
     assert run_status(run).stages[2].state == "running"
+    rank.suspend()  # these few steps would end before a job is queued for one
+    evaluation = until(lambda: Request(run, 50).job_id)
     rank.send_signal(signal.SIGKILL)
 
     assert ending(train) == ("COMPLETED", 3)
@@ -116,7 +122,19 @@ def test_raw_text_becomes_a_report_through_a_signal_a_requeue_and_a_kill(
     assert_same_curve(read_metrics(run), read_metrics(folder / "unbroken"), limit=0)
     assert_same_state(run, folder / "unbroken")
     assert (run / "export-100" / "model.safetensors").exists()
-    assert "<h3>perplexity</h3>" in (run / "report.html").read_text()
+    assert "perplexity by step" in (run / "report.html").read_text()
+
+    assert ending(evaluation) == ("COMPLETED", 0)
+    assert [x.name for x in run.glob("slurm/eval_*.log")] == [f"eval_50-{evaluation}.log"]
+    results = list(read_rows(run / "evaluations.jsonl"))
+    assert sorted(row["step"] for row in results) == [50] * 3 + [100] * 3
+    assert not [*run.glob("checkpoints/step-*050"), *run.glob("export-cache/step-*050-*")]
+    by_hand = ["eval", "unbroken", "--task=perplexity", "--samples=2", "--out=by hand", site]
+    assert main([*by_hand, "--trust-remote-code", "--skip-impossible"]) == 0
+    assert main(by_hand) == 2  # that job is in the queue
+    assert ending(jobs_of(Path("by hand"))["evaluate"]) == ("COMPLETED", 0)
+    expected = [row["score"] for row in read_rows(Path("by hand/results.jsonl"))]
+    assert [row["score"] for row in results if row["step"] == 100] == expected
 
     assert main(["status", str(run)]) == 0
     status = capsys.readouterr().out

@@ -64,6 +64,7 @@ def test_the_large_study_is_planned_and_scripted(texts, tmp_path, monkeypatch, c
     ("keys", "folder"),
     [
         ("tasks=needle", "evaluation-200-f3b785"),
+        ("tasks=needle every=50 gpu=0", "evaluation-200-f3b785"),
         (
             "tasks=[needle,perplexity] lengths=[128,256] decoders=[greedy,pcd] samples=7 chat=true "
             "corpus=builtin:python gate_floor=0.5 dtype=bfloat16 jobs=2",
