@@ -4,7 +4,7 @@ import argparse
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any
 
 if TYPE_CHECKING:
     from pretrain.config.steering import Steering
@@ -23,7 +23,7 @@ def add_steering(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--rewind",
-        type=int,
+        type=step_number,
         metavar="STEP",
         help="go on from this kept step, and set aside what came after it",
     )
@@ -93,12 +93,42 @@ def add_length_scale(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _trained_length(text: str) -> int:
-    from pydantic import TypeAdapter
+def step_number(text: str) -> int:
+    from pretrain.config.whole_numbers import Steps
 
+    return _typed(text, Steps, "a step such as 800 or 20k")
+
+
+def token_count(text: str) -> int:
+    from pydantic import Field
+
+    from pretrain.config.whole_numbers import Tokens
+
+    kind = Annotated[Tokens, Field(ge=1, lt=10**10)]
+    return _typed(text, kind, "a number of tokens, such as 65536 or 64k")
+
+
+def rank_count(text: str) -> int:
+    from pydantic import Field
+
+    from pretrain.config.limits import MOST_RANKS
+    from pretrain.config.whole_numbers import Whole
+
+    kind = Annotated[Whole, Field(ge=1, le=MOST_RANKS)]
+    return _typed(text, kind, f"a number from 1 to {MOST_RANKS:,}")
+
+
+def _trained_length(text: str) -> int:
     from pretrain.config.evaluation import Length
 
+    return _typed(text, Length, "a length such as 4096 or 4k")
+
+
+def _typed(text: str, kind: Any, wanted: str) -> int:
+    """Read a flag as a config key of that type is read."""
+    from pydantic import TypeAdapter
+
     try:
-        return TypeAdapter(Length).validate_python(text)
+        return TypeAdapter(kind).validate_python(text)
     except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a length such as 4096 or 4k") from None
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}") from None

@@ -2,7 +2,7 @@ import argparse
 import re
 from pathlib import Path
 
-from pretrain.cli.arguments import add_length_scale
+from pretrain.cli.arguments import add_length_scale, step_number, token_count
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 
@@ -17,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the training dtype")
     add("--shard-size", type=_size, default="2GB", metavar="SIZE", help="default: 2GB")
-    add("--context", type=_count, metavar="TOKENS", help="the max_position_embeddings to state")
+    add(
+        "--context", type=token_count, metavar="TOKENS", help="the max_position_embeddings to state"
+    )
     add_length_scale(parser)
     add("--skip-check", action="store_true", help="do not compare its logits with the trainer's")
     add("--trust-remote-code", action="store_true", help="run the encoding of someone else's run")
@@ -52,8 +54,8 @@ def run(options: argparse.Namespace) -> None:
 
 def _steps(text: str) -> list[int]:
     try:
-        return [int(word) for word in text.split(",")]
-    except ValueError:
+        return [step_number(word) for word in text.split(",")]
+    except argparse.ArgumentTypeError:
         raise argparse.ArgumentTypeError(
             f"{text!r} is not a step, or a list of steps such as 800,900,1000"
         ) from None
@@ -64,9 +66,3 @@ def _size(text: str) -> int:
     if not match or not (size := int(float(match[1]) * _UNITS[match[2]])):
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 2GB")
     return size
-
-
-def _count(text: str) -> int:
-    if not re.fullmatch(r"[1-9]\d{0,9}", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of tokens, such as 65536")
-    return int(text)

@@ -1,14 +1,14 @@
 import argparse
 from pathlib import Path
 
-from pretrain.cli.arguments import add_config, positive
+from pretrain.cli.arguments import add_config, positive, rank_count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument(
         "--gpus",
-        type=positive(int),
+        type=rank_count,
         help="find layouts for this many (default: the config's ranks)",
     )
     parser.add_argument(

@@ -1,7 +1,7 @@
 import argparse
 
 from pretrain.cli.arguments import add_config, add_steering, steering_of
-from pretrain.parallel.signals import catching_stops
+from pretrain.parallel.signals import catching_stops, exiting_on_stop
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,10 +11,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     with catching_stops():  # first, since a signal may come during the imports
-        from pretrain.runs.loading import load_config
+        with exiting_on_stop():
+            from pretrain.runs.loading import load_config
 
-        config = load_config(options.config, options.overrides)
+            config = load_config(options.config, options.overrides)
 
-        from pretrain.training.train import train  # after the config, so that a typo fails at once
+            from pretrain.training.train import train  # after the config, so a typo fails at once
 
         train(config, steering_of(options))

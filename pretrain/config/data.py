@@ -7,7 +7,7 @@ from pydantic import AfterValidator, model_validator
 
 from data_prep.manifest import MANIFEST
 
-from .section import AbsolutePath, BelowOne, Natural, NonNegative, Section
+from .section import AbsolutePath, BelowOne, NonNegative, Section, TokensOrZero
 
 
 def _step_range(text: str) -> range:
@@ -26,7 +26,7 @@ class SourceConfig(Section):
     """A folder written by `pretrain prepare`."""
     weight: NonNegative = 1.0
     """Its share of the sequences, relative to the others'. At 0 it is only validated on."""
-    min_length: Natural = 0
+    min_length: TokensOrZero = 0
     """Leave out its documents with fewer tokens than this."""
     inputs: list[str] = []
     """Raw corpora that `submit` and `sweep` prepare into its `path`."""
@@ -41,7 +41,7 @@ class SourceConfig(Section):
 class DataConfig(Section):
     path: AbsolutePath | None = None
     """A folder written by `pretrain prepare`. Give this or `data.sources`."""
-    min_length: Natural = 0
+    min_length: TokensOrZero = 0
     """Leave out the documents of `data.path` with fewer tokens than this."""
     inputs: list[str] = []
     """Raw corpora that `submit` and `sweep` prepare into `data.path`."""

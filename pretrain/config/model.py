@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import Field, model_validator
 
 from .encoding_parts import EncodingParts, parts_of
-from .section import Count, Natural, NonNegative, Positive, Section
+from .section import Count, NonNegative, Positive, Section
+from .whole_numbers import Tokens
 
 SCALING_KEYS = {  # the keys of `model.rope` that each scaling reads
     "none": (),
@@ -26,7 +27,7 @@ class RopeConfig(Section):
     """How to stretch the frequencies to a longer context."""
     factor: Annotated[float, Field(ge=1, le=1e9)] = 1.0
     """How many times longer the context is."""
-    original_length: Annotated[int, Field(ge=2)] | None = None
+    original_length: Annotated[Tokens, Field(ge=2)] | None = None
     """The context before scaling; `yarn`, `llama3` and `longrope` need it."""
     attention_factor: Positive | None = None
     """Multiplies q and k under `yarn` and `longrope`. Default: from `factor`."""
@@ -74,7 +75,7 @@ class QDecayConfig(Section):
 
 
 class GapeConfig(Section):
-    span: Count | None = None
+    span: Annotated[Tokens, Field(ge=1)] | None = None
     """T in GAPE's formula, stored with the model. Default: `train.seq_len`."""
     strength: Positive = 16.0
     """Γ at the start. Default in a retrofit: 0.001."""
@@ -97,7 +98,7 @@ class DecayStrengthConfig(Section):
 
 ENCODING_SECTIONS = ("rope", "decay", "qdecay", "gape")
 LengthScaleKind = Literal["none", "length", "reach"]
-TrainedLength = Annotated[int, Field(ge=2, le=1 << 40)]
+TrainedLength = Annotated[Tokens, Field(ge=2, le=1 << 40)]
 
 
 class ModelConfig(Section):
@@ -105,7 +106,7 @@ class ModelConfig(Section):
     """A built-in encoding, or your own as `my_file.py:MyEncoding`."""
     layer_encodings: list[str] = []
     """A pattern that repeats over the layers, in place of `encoding`: `[rope, rope, nope]`."""
-    layer_windows: list[Annotated[Natural, Field(lt=1 << 31)]] = []
+    layer_windows: list[Annotated[Tokens, Field(ge=0, lt=1 << 31)]] = []
     """Such a pattern of sliding windows, in keys. 0 is no window."""
     length_scale: Literal[LengthScaleKind, "auto"] = "none"
     """Sharpen queries past the trained length. `auto` is `reach` under QDecay, and else `none`."""

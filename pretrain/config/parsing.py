@@ -91,11 +91,15 @@ def fill(section: type[Filled], settings: dict[str, Setting], source: str) -> Fi
             target = target.setdefault(part, {})
         target[name] = setting.value
     try:
-        return section.model_validate(nested)
+        filled = section.model_validate(nested)
     except ValidationError as error:
         invalid = Invalid.of(error)
         origin = settings[invalid.key].origin if invalid.key in settings else source
         raise UserError(f"{origin}: {invalid}") from None
+    if excess := filled.excess():
+        key, problem = excess
+        raise UserError(f"{settings[key].origin if key in settings else source}: {problem}")
+    return filled
 
 
 def _settings(

@@ -10,10 +10,12 @@ from data_prep.remote import shown
 
 from .data import DataConfig
 from .evaluation import EvaluationConfig
+from .limits import first_excess
 from .model import ModelConfig
-from .section import AbsolutePath, Count, Natural, Section
+from .section import AbsolutePath, Count, Natural, Section, StepCount, StepsOrZero
 from .task_names import FILES
 from .training import AttentionConfig, ParallelConfig, TrainConfig
+from .whole_numbers import Whole
 
 # Keys that do not change what is learned: runs that differ only in these are one experiment.
 INCIDENTAL = (
@@ -24,18 +26,18 @@ INCIDENTAL = (
 
 
 class ValidationConfig(Section):
-    every: Count = 100
+    every: StepCount = 100
     """Steps between validation losses. The last step has one too."""
     sequences: Natural = 32
     """Sequences of each source to validate on, the same each time. 0 turns validation off."""
 
 
 class CheckpointConfig(Section):
-    every: Count = 500
+    every: StepCount = 500
     """Steps between checkpoints. The last step has one too."""
     keep: Count = 2
     """How many of the newest to keep."""
-    milestone_every: Count | None = None
+    milestone_every: StepCount | None = None
     """Steps between checkpoints that are kept for good."""
     milestone_weights_only: bool = False
     """Drop a milestone's optimizer state once it is no longer among the newest."""
@@ -44,7 +46,7 @@ class CheckpointConfig(Section):
 class InitConfig(Section):
     model: str | None = None
     """A Hugging Face model, as `NAME[@REVISION]`, that `pretrain fetch` imports to `init_from`."""
-    step: Natural | None = None
+    step: StepsOrZero | None = None
     """Which kept step of the run in `init_from`. Default: its newest."""
     optimizer: bool = False
     """Carry the optimizer's state over from `init_from`."""
@@ -59,21 +61,21 @@ class TrackingConfig(Section):
     """MLflow's experiment."""
     group: str | None = None
     """An MLflow tag, `group`, for runs that belong together. A sweep sets it."""
-    gates_every: Natural = 50
+    gates_every: StepsOrZero = 50
     """Steps between gate statistics. The first and last step have them too. 0 turns them off."""
 
 
 class ProfileConfig(Section):
-    start: Count | None = None
+    start: StepCount | None = None
     """The first step to profile. Each rank writes a Chrome trace to `run_dir/profile`."""
-    steps: Count = 2
+    steps: StepCount = 2
     """How many steps to profile."""
 
 
 class Config(Section):
     run_dir: AbsolutePath = Field(default=Path("runs/run"), validate_default=True)
     """Where the run is kept. Default: `runs/` and the config's name."""
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
     """Sets the first weights and the order of the batches."""
     init_from: AbsolutePath | None = None
     """A run, a checkpoint or an import to start from. Its model replaces a preset's."""
@@ -107,6 +109,9 @@ class Config(Section):
         if "gape" in self.model.sections:
             self.model.gape.span = self.model.gape.span or self.train.seq_len
         return self
+
+    def excess(self) -> tuple[str, str] | None:
+        return first_excess(self)
 
     @property
     def micro_batch(self) -> int:

@@ -6,8 +6,13 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, WrapValidator
 
-Count = Annotated[int, Field(ge=1)]
-Natural = Annotated[int, Field(ge=0)]
+from .whole_numbers import Steps, Tokens, Whole
+
+Count = Annotated[Whole, Field(ge=1)]
+Natural = Annotated[Whole, Field(ge=0)]
+StepCount = Annotated[Steps, Field(ge=1)]
+StepsOrZero = Annotated[Steps, Field(ge=0)]
+TokensOrZero = Annotated[Tokens, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -31,6 +36,10 @@ def bool_or(word: str) -> WrapValidator:
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    def excess(self) -> tuple[str, str] | None:
+        """A key and what is wrong, if a size is too large to be meant. Only typed values ask."""
+        return None
 
 
 class Invalid(NamedTuple):

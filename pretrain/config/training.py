@@ -4,7 +4,18 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from .section import BelowOne, Count, Natural, NonNegative, Positive, Section, Share, bool_or
+from .section import (
+    BelowOne,
+    Count,
+    NonNegative,
+    Positive,
+    Section,
+    Share,
+    StepCount,
+    StepsOrZero,
+    bool_or,
+)
+from .whole_numbers import Sequences, Steps, Tokens
 
 ContextMethod = Literal["ring", "all_gather", "all_to_all"]
 
@@ -17,15 +28,15 @@ class AttentionConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: Count = 1000
+    steps: StepCount = 1000
     """Optimizer steps in the whole schedule."""
-    stop_after: Count | None = None
+    stop_after: StepCount | None = None
     """Save and exit at this step, without changing the schedule."""
-    seq_len: Annotated[int, Field(ge=2)] = 4096
+    seq_len: Annotated[Tokens, Field(ge=2)] = 4096
     """Tokens in a sequence."""
-    global_batch: Count = 8
+    global_batch: Annotated[Sequences, Field(ge=1)] = 8
     """Sequences in an optimizer step, over all ranks."""
-    micro_batch: Count | None = None
+    micro_batch: Annotated[Sequences, Field(ge=1)] | None = None
     """Sequences in a forward pass on one rank. Default: as many as fit in 8,192 tokens."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     """`muon` takes attention's and the MLP's matrices, and leaves the rest to AdamW."""
@@ -35,11 +46,11 @@ class TrainConfig(Section):
     """After the warm-up: a cosine, or a stable rate and then a linear cooldown."""
     warmup: Share = 0.05
     """The share of the steps spent on linear warm-up. A run keeps its own if `steps` changes."""
-    warmup_steps: Natural | None = None
+    warmup_steps: StepsOrZero | None = None
     """The warm-up in steps, in place of that share."""
     cooldown: Share = 0.2
     """With `wsd`, the share of the steps over which the rate falls."""
-    cooldown_steps: Natural | None = None
+    cooldown_steps: StepsOrZero | None = None
     """The cooldown in steps, in place of that share."""
     final_lr: Share = 0.1
     """The last learning rate, as a share of `lr`."""
@@ -61,7 +72,7 @@ class TrainConfig(Section):
     """The greatest gradient norm. 0 turns clipping off."""
     spike_sigmas: NonNegative = 0.0
     """Skip a step whose gradient norm is so many standard deviations above the mean. 0 is off."""
-    spike_window: Annotated[int, Field(ge=4, le=10_000)] = 128
+    spike_window: Annotated[Steps, Field(ge=4, le=10_000)] = 128
     """How many recent steps give that mean. Nothing is skipped before there are half as many."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """Of weights and activations. Master weights, gradient sums and gates are float32."""

@@ -15,9 +15,11 @@ from data_prep.atomic import atomic_path
 from pretrain.errors import RESUME_ME, USER_ERROR, RankError, StoppedError, UserError
 
 from .failure import Failure
-from .signals import blocking_stops, catching_stops, stop_requested
+from .signals import STOP_SIGNALS, catching_stops, stop_requested
 
 _GRACE_SECONDS = 8.0  # for the other ranks to close the run, once one has failed
+# A stop kills a rank that is still importing, and has no handler yet.
+_STOPPED = {RESUME_ME, *(-number for number in STOP_SIGNALS)}
 
 
 def launched_ranks() -> int | None:
@@ -53,12 +55,15 @@ def start_ranks(module: str, ranks: int, message: str) -> None:
             for rank in range(ranks):
                 processes.append(_start(module, folder, rank, ranks))
             for process in processes:
-                print(message, file=process.stdin, flush=True)
+                with contextlib.suppress(BrokenPipeError):  # `_supervise` finds out why
+                    print(message, file=process.stdin, flush=True)
             _supervise(Path(folder), processes)
         finally:
             for process in processes:
                 process.kill()
-                process.communicate()
+                with contextlib.suppress(BrokenPipeError):
+                    process.communicate()
+                process.wait()
 
 
 def serve_rank(work: Callable[[str, str, Callable[[Failure], None]], object]) -> None:
@@ -82,31 +87,31 @@ def _start(module: str, folder: str, rank: int, ranks: int) -> subprocess.Popen[
     threads = max(1, len(os.sched_getaffinity(0)) // ranks)
     defaults = {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
     place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
-    with blocking_stops():
-        return subprocess.Popen(
-            # -P: a file in the working folder must not stand in for a library.
-            [sys.executable, "-u", "-P", "-m", module, folder],
-            env=defaults | dict(os.environ) | place,
-            stdin=subprocess.PIPE,
-            text=True,
-            start_new_session=True,  # so that Ctrl-C reaches only the launcher
-        )
+    return subprocess.Popen(
+        # -P: a file in the working folder must not stand in for a library.
+        [sys.executable, "-u", "-P", "-m", module, folder],
+        env=defaults | dict(os.environ) | place,
+        stdin=subprocess.PIPE,
+        text=True,
+        start_new_session=True,  # so that Ctrl-C reaches only the launcher
+    )
 
 
 def _supervise(folder: Path, processes: list[subprocess.Popen[str]]) -> None:
     passed_on = False
     while True:
         codes = [process.poll() for process in processes]
-        if set(codes) - {None, 0, RESUME_ME}:
+        stopped = not _STOPPED.isdisjoint(codes)  # then the others may fail for want of that rank
+        if set(codes) - {None, 0} and not stopped:
             cause = _first_cause(folder, codes)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 processes[0].wait(_GRACE_SECONDS)
             raise cause
         if None not in codes:
-            if RESUME_ME in codes:
+            if stopped:
                 raise StoppedError
             return
-        if stop_requested() and not passed_on:
+        if (stopped or stop_requested()) and not passed_on:
             passed_on = True
             for process in processes:
                 process.send_signal(signal.SIGUSR1)
@@ -121,7 +126,7 @@ def _exit_with_launcher() -> None:
 def _first_cause(folder: Path, codes: list[int | None]) -> Exception:
     reports = [folder / f"failure-{rank}" for rank in range(len(codes))]
     for rank, code in enumerate(codes):
-        if code not in (None, 0, RESUME_ME) and not reports[rank].exists():
+        if code not in (None, 0) and not reports[rank].exists():
             hint = "; was the machine out of memory?" if code == -signal.SIGKILL else ""
             return RankError(f"rank {rank} died with status {code}{hint}")
     first = min(filter(Path.exists, reports), key=lambda report: report.stat().st_mtime_ns)

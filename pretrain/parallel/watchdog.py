@@ -29,6 +29,7 @@ class Watchdog:
     def __init__(self, folder: Path, rank: int, ranks: int, on_hang: Callable[[str], None]) -> None:
         self._folder, self._rank, self._ranks, self._on_hang = folder, rank, ranks, on_hang
         self._watched, self._closed = threading.get_ident(), threading.Event()
+        self.on_poll: Callable[[], None] = lambda: None  # for news that comes through files
         self.allow(float("inf"))
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -40,6 +41,7 @@ class Watchdog:
 
     def _watch(self) -> None:
         while not self._closed.wait(0.5):
+            self.on_poll()
             since, seconds = self._allowance
             if time.monotonic() - since > seconds:
                 stacks = self._gather_stacks()

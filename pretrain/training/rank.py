@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import sys
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
@@ -14,15 +15,19 @@ from pretrain.errors import StoppedError, UserError
 from pretrain.parallel.failure import Failure, explain
 from pretrain.parallel.imports import importing_frameworks
 from pretrain.parallel.launch import serve_rank
+from pretrain.parallel.signals import catching_stops, exit_stopped, exiting_on_stop
 from pretrain.parallel.watchdog import Watchdog, startup_timeout
 from pretrain.parallel.world import Channel, SharedError, check_devices, connect
 from pretrain.runs.folder import FAILURE, STACKS, check_run_folder, record_failure
 from pretrain.runs.lock import Lock, locked
 
+from .fitting import check_fit
 from .preflight import RunSpec, preflight
 
 if TYPE_CHECKING:
     from .trainer import Trainer
+
+_STOPPED = "stopped"  # among the stacks, which each job clears: a rank has left the start-up
 
 
 def run_rank(
@@ -31,14 +36,15 @@ def run_rank(
     on_failure: Callable[[Failure], None] | None = None,
     steering: Steering = NO_STEERING,
 ) -> "Trainer":
-    """Raises `StoppedError` after a signal. A failure ends the process.
+    """Raises `StoppedError` after a signal. A failure, or a signal in start-up, ends the process.
 
     `on_failure` is given the failure first. Without it, only the first rank to fail prints its
     error, since the others' errors follow from that one.
     """
     rank = _Rank(config, on_failure)
     try:
-        trainer = rank.train(rendezvous, steering)
+        with catching_stops():
+            trainer = rank.train(rendezvous, steering)
     except Exception as error:
         rank.fail(error)
     finally:
@@ -52,11 +58,25 @@ class _Rank:
     def __init__(self, config: Config, on_failure: Callable[[Failure], None] | None) -> None:
         self.config, self.on_failure, self.number = config, on_failure, int(os.environ["RANK"])
         self.held, self.owns_folder = contextlib.ExitStack(), False
+        self.releasing = threading.Lock()
         self.lock: Lock | None = None  # only rank 0 holds it
         stacks, ranks = config.run_dir / STACKS, config.parallel.ranks
         self.watchdog = Watchdog(stacks, self.number, ranks, self._end_hang)
 
     def train(self, rendezvous: str, steering: Steering) -> "Trainer":
+        with exiting_on_stop(self._leave):
+            trainer = self._start(rendezvous, steering)
+        self.channel.gather(None)  # from here on, no rank leaves without the others
+        self.watchdog.on_poll = lambda: None
+
+        from .loop import run_loop
+
+        run_loop(trainer, self._check_lock, self.watchdog.allow)
+        with self.channel.sharing_errors():  # wait for all: srun may kill the rest once one exits
+            self.held.close()
+        return trainer
+
+    def _start(self, rendezvous: str, steering: Steering) -> "Trainer":
         parallel = self.config.parallel
         self.watchdog.allow(startup_timeout(parallel.timeout))
         device = connect(parallel, rendezvous)
@@ -64,13 +84,16 @@ class _Rank:
         with self.channel.sharing_errors():
             if self.number == 0:
                 self._take_folder()
-        self.owns_folder = True
+        self.owns_folder, self.watchdog.on_poll = True, self._follow_leaver
         check_devices(self.channel, device)
         spec = self._agreed_spec(steering)
+        with self.channel.sharing_errors():
+            here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            check_fit(self.config, spec.architecture.vocab_size, here)
         with importing_frameworks():
             from pretrain.parallel.groups import form_groups
 
-            from .loop import run_loop
+            from . import loop  # noqa: F401  # it too imports the frameworks
             from .state import restore
             from .trainer import Trainer
 
@@ -79,12 +102,10 @@ class _Rank:
         restore(trainer, self.channel)
         if spec.resume and trainer.step != spec.resume.step:  # that one proved to be damaged
             trainer.follow(self._agreed_spec(steering))
-        run_loop(trainer, self._check_lock, self.watchdog.allow)
-        with self.channel.sharing_errors():  # wait for all: srun may kill the rest once one exits
-            self.held.close()
         return trainer
 
     def fail(self, error: Exception) -> NoReturn:
+        self._follow_leaver()  # losing that rank is no failure
         failure = explain(error, self.number)
         shared = isinstance(error, SharedError) and not self.owns_folder
         if self.on_failure or self.number == 0 or not shared:
@@ -97,6 +118,22 @@ class _Rank:
     def close(self) -> None:
         self.watchdog.close()
         self.held.close()
+
+    def _leave(self) -> None:
+        """Tell the other ranks, which may have had no signal and would wait for this one."""
+        if self.owns_folder and self.config.parallel.ranks > 1:
+            with contextlib.suppress(OSError):
+                (self.config.run_dir / STACKS).mkdir(exist_ok=True)
+                (self.config.run_dir / STACKS / _STOPPED).touch()
+        self._release()
+
+    def _follow_leaver(self) -> None:
+        if self.owns_folder and os.path.lexists(self.config.run_dir / STACKS / _STOPPED):
+            exit_stopped(self._release)
+
+    def _release(self) -> None:
+        with self.releasing:  # a second thread must not exit while the first is at it
+            self.held.close()
 
     def _agreed_spec(self, steering: Steering) -> RunSpec:
         """All ranks take rank 0's step of `init_from`, which may be a run that is still saving."""

@@ -1,5 +1,6 @@
 """Train a config: in new local processes, or as one of the ranks that torchrun or srun started."""
 
+import contextlib
 import os
 import sys
 
@@ -12,17 +13,21 @@ from pretrain.config import Config
 from pretrain.config.steering import NO_STEERING, Steering
 from pretrain.errors import StoppedError, UserError
 from pretrain.parallel.launch import launched_ranks, start_ranks
-from pretrain.parallel.signals import catching_stops, stop_requested
+from pretrain.parallel.signals import catching_stops, exiting_on_stop, stop_requested
 from pretrain.runs.folder import IDENTITY, check_run_folder
 from pretrain.runs.lock import locked
 
+from .fitting import check_fit
 from .notices import without_effect
 from .preflight import RunSpec, preflight
 from .rank import rank_message, run_rank
 
 
 def train(config: Config, steering: Steering = NO_STEERING) -> None:
-    """Resumes if `config.run_dir` has a checkpoint. After a signal, raises `StoppedError`."""
+    """Resumes if `config.run_dir` has a checkpoint. After a signal, raises `StoppedError`.
+
+    A signal that comes before there is anything to save may end the process instead.
+    """
     ranks, launched = config.parallel.ranks, launched_ranks()
     needs = f"parallel.data × context × tensor × pipeline needs {ranks} ranks"
     if launched not in (None, ranks):
@@ -41,14 +46,17 @@ def train(config: Config, steering: Steering = NO_STEERING) -> None:
                 if dist.is_initialized():
                     dist.destroy_process_group()
             return
-        spec = _checked_spec(config, steering)
-        if is_finished(spec):
+        with contextlib.ExitStack() as held, exiting_on_stop(held.close):
+            spec = _checked_spec(config, steering, held)
+            finished = is_finished(spec)
+        if finished:
             print(f"{config.run_dir} has already reached step {spec.last_step:,}.", file=sys.stderr)
             for notice in filter(None, [*without_effect(spec), spec.unsaved_length_scale]):
                 print(notice, file=sys.stderr)
         elif stop_requested():
             raise StoppedError
         else:
+            check_fit(config, spec.architecture.vocab_size, ranks)
             start_ranks(run_rank.__module__, ranks, rank_message(config, steering))
 
 
@@ -64,10 +72,9 @@ def is_finished(spec: RunSpec) -> bool:
     return newest.path == checkpoint_paths(spec.config.run_dir)[-1]
 
 
-def _checked_spec(config: Config, steering: Steering) -> RunSpec:
+def _checked_spec(config: Config, steering: Steering, held: contextlib.ExitStack) -> RunSpec:
     """Check before starting the ranks, which would find a mistake only after slow imports."""
-    if not os.path.lexists(config.run_dir / IDENTITY):
-        return preflight(config, steering=steering)
-    check_run_folder(config.run_dir)
-    with locked(config.run_dir):  # a live job would remove checkpoints while we read them
-        return preflight(config, steering=steering)
+    if os.path.lexists(config.run_dir / IDENTITY):
+        check_run_folder(config.run_dir)
+        held.enter_context(locked(config.run_dir))  # a live job would remove what we read
+    return preflight(config, steering=steering)
