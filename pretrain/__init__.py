@@ -1,0 +1,15 @@
+"""Long-context pretraining with learned attention decay. docs/python.md describes these names."""
+
+from .api import evaluate, export, load_config, train, write_report
+from .errors import RankError, StoppedError, UserError
+
+__all__ = [
+    "RankError",
+    "StoppedError",
+    "UserError",
+    "evaluate",
+    "export",
+    "load_config",
+    "train",
+    "write_report",
+]

@@ -9,7 +9,7 @@ import gc
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from data_prep.errors import NO_ROOM, DataError, TransientError, failed_write
 from pretrain.errors import RESUME_ME, USER_ERROR, RankError, StoppedError, UserError
@@ -38,9 +38,17 @@ COMMANDS = {
 }
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _print_error(command: str, message: str) -> None:
+    print(f"pretrain {command}: {message}", file=sys.stderr)
+
+
+def main(
+    arguments: Sequence[str] | None = None,
+    parser_class: type[argparse.ArgumentParser] = argparse.ArgumentParser,
+    complain: Callable[[str, str], None] = _print_error,
+) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    parser = argparse.ArgumentParser(
+    parser = parser_class(
         prog="pretrain", description="Long-context pretraining with learned attention decay."
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -61,7 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return options.run(options) or 0
     except (UserError, DataError, SlurmError, RankError) as error:
-        print(f"pretrain {options.command}: {error}", file=sys.stderr)
+        complain(options.command, str(error))
         return 1 if isinstance(error, RankError | TransientError) else USER_ERROR
     except StoppedError:
         return RESUME_ME
@@ -78,7 +86,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             message = f"{error.filename}: {error.strerror}"
         else:
             raise
-        print(f"pretrain {options.command}: {message}", file=sys.stderr)
+        complain(options.command, message)
         return USER_ERROR
 
 
