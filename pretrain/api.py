@@ -69,8 +69,8 @@ def export(
 
     `options` are the command's other flags, as in `dtype="bfloat16"`.
     """
-    flags = _flags(options | {"out": out}) + [f"--step={x}" for x in _several(step)]
-    call(["export", *flags, "--", os.fspath(run)])
+    steps = None if step is None else ",".join(map(str, _several(step)))
+    call(["export", *_flags(options | {"out": out, "step": steps}), "--", os.fspath(run)])
     return Path(out).absolute()
 
 

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", type=Path, metavar="RUN", help="a run folder, a checkpoint or an import")
     add("--out", type=Path, required=True, metavar="DIR", help="a new folder")
     add(
-        "--step", type=_steps, action="extend", default=[], metavar="N[,N...]",
+        "--step", type=_steps, default=[], metavar="N[,N...]",
         help="a step that the run has kept, or several to average; default: its newest",
     )  # fmt: skip
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the training dtype")

@@ -37,7 +37,7 @@ def test_an_average_is_the_mean_of_single_exports(run, tmp_path, capsys):
     for step in STEPS:
         export(run, tmp_path / str(step), step=step, dtype="float32", check=False)
     singles = [weights(tmp_path / str(step)) for step in STEPS]
-    words = ["export", "--step", "7,4", "--step", "6", str(run), "--shard-size", "60kB"]
+    words = ["export", "--step", "5", "--step", "7,4,6", str(run), "--shard-size", "60kB"]
     assert main([*words, "--out", str(tmp_path / "mean")]) == 0
     assert "the mean of steps 4, 6 and 7" in capsys.readouterr().out
 
