@@ -139,10 +139,13 @@ def ring_operations(sizes, window):
     return found
 
 
-@pytest.mark.parametrize("window", [None, 20_000])
-def test_a_hop_asks_for_at_most_40_operations_and_three_messages(window):
-    """Keys in the forward pass; keys, and their gradients, in the backward pass."""
+@pytest.mark.parametrize(("window", "hops"), [(None, 7), (20_000, 6)])
+def test_a_hop_asks_for_at_most_40_operations_and_three_messages(window, hops):
+    """Keys in the forward pass; keys, and their gradients, in the backward pass.
+
+    The window spans five chunks: rank 1 of 8 lends its early one to five ranks, its late to one.
+    """
     ((four, eight),) = on_ranks(1, ring_operations, (4, 8), window)
-    assert (four["sends"], eight["sends"]) == (3 * 3, 3 * 7)
+    assert (four["sends"], eight["sends"]) == (3 * 3, 3 * hops)
     assert 0 < eight["launches"] - four["launches"] <= 40 * 4 and four["launches"] <= 40 * 4
     assert eight["collectives"] == eight["host_reads"] == 0
