@@ -1,7 +1,6 @@
 """The last step of preparation: join the task files into shards, indexes and the manifest."""
 
 import dataclasses
-import hashlib
 import itertools
 import tempfile
 from collections import Counter
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from data_prep.atomic import atomic_file
+from data_prep.checksums import hash_file, join_checksums
 from data_prep.length_index import write_length_index
 from data_prep.manifest import INDEX_ROW, SPLITS, Manifest, Split, StoredFile
 from data_prep.pool import ProgressCallback, run_jobs
@@ -52,17 +52,19 @@ def assemble(
             indexes, counts = _index(tasks, scratch, tokenizer, everything)
 
         shards = [shard for index in indexes for shard in index.shards]
-        jobs = [partial(_write_shard, x, folder, tasks, tokenizer) for x in shards]
+        jobs = [partial(_write_shard, x, folder, scratch, tasks, tokenizer) for x in shards]
         written = iter(run_jobs(jobs, workers, "write shards", sum(x.size for x in shards)))
         splits = {x.split: x.finish(folder, [next(written) for _ in x.shards]) for x in indexes}
         stored_tokenizer = tokenizer.save(folder)
 
-    skipped = Counter({outcome: n for outcome, n in counts.items() if outcome not in SPLITS})
-    for task in tasks:
-        skipped.update(task.skipped)
-    read = skipped.total() + sum(split.documents for split in splits.values())
-    reasons = {reason: count for reason, count in sorted(skipped.items()) if count}
-    return Manifest(tokenizer.dtype.name, stored_tokenizer, splits, read, reasons, made_from)
+        skipped = Counter({outcome: n for outcome, n in counts.items() if outcome not in SPLITS})
+        for task in tasks:
+            skipped.update(task.skipped)
+        read = skipped.total() + sum(split.documents for split in splits.values())
+        reasons = {reason: count for reason, count in sorted(skipped.items()) if count}
+        made = Manifest(tokenizer.dtype.name, stored_tokenizer, splits, read, reasons, made_from)
+        checksums = join_checksums(folder, made.indexes_and_shards(), scratch)
+    return dataclasses.replace(made, checksums=checksums)
 
 
 class _SplitIndex:
@@ -106,7 +108,7 @@ class _SplitIndex:
         by_length = self._rows.with_suffix(".length-index")
         write_length_index(self._rows, by_length)
         index, length_index = (
-            StoredFile.describe(folder, path.rename(folder / path.name).name)
+            hash_file(folder, path.rename(folder / path.name).name, path.parent)
             for path in (self._rows, by_length)
         )
         return Split(self.documents, self.tokens, index, length_index, shards)
@@ -140,21 +142,19 @@ def _index(
 def _write_shard(
     shard: _Shard,
     folder: Path,
+    scratch: Path,
     tasks: Sequence[TaskFile],
     tokenizer: DocumentTokenizer,
     advance: ProgressCallback,
 ) -> StoredFile:
     if (folder / shard.name).exists():
         advance(shard.size)
-        return StoredFile.describe(folder, shard.name)
-    hashed = hashlib.sha256()
-    with atomic_file(folder / shard.name, folder.parent) as file:
-        samples = itertools.chain(_samples(shard, tasks, tokenizer), [END_OF_ARCHIVE])
-        for content in samples:
-            file.write(content)
-            hashed.update(content)
-            advance(len(content))
-    return StoredFile(shard.name, shard.size + len(END_OF_ARCHIVE), hashed.hexdigest())
+    else:
+        with atomic_file(folder / shard.name, folder.parent) as file:
+            for content in itertools.chain(_samples(shard, tasks, tokenizer), [END_OF_ARCHIVE]):
+                file.write(content)
+                advance(len(content))
+    return hash_file(folder, shard.name, scratch)
 
 
 def _samples(

@@ -1,40 +1,32 @@
 """Reading a prepared data set."""
 
-import bisect
 import heapq
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from data_prep.errors import DataError
-from data_prep.length_index import at_least
-from data_prep.manifest import (
-    INDEX_ROW,
-    SPLITS,
-    TOKENIZER_FOLDER,
-    Manifest,
-    Split,
-    StoredFile,
-    token_dtype,
-)
+from data_prep.index import Index, Row
+from data_prep.manifest import SPLITS, TOKENIZER_FOLDER, Manifest, StoredFile, token_dtype
+from data_prep.stored_files import StoredFiles
+from data_prep.writer import DATA_OFFSET, sample_key
 
-MAX_GAP = 1 << 13  # bytes; a gap up to this size is cheaper to read than to seek over
+_Piece = tuple[int, int, int, int, int]  # a row's shard, offset and ordinal; a range of its tokens
 
 
 class Dataset:
     """Each split as one stream of tokens, its documents end to end in input order.
 
-    No shard stays open between calls, so any number of shards, threads and forks is safe.
+    Whatever is read is verified, and damage raises `DataError`. No shard stays open between calls,
+    so any number of shards, threads and forks is safe.
     """
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(os.path.expanduser(path)).absolute()
         self.manifest = Manifest.load(self.path)
-        for file in self.manifest.files():
-            self._check_size(file)
+        self._files = files = StoredFiles(self.path, self.manifest)
         tokenizer = self.manifest.tokenizer
         self.vocab_size: int = tokenizer.vocab_size
         self.bos_id: int | None = tokenizer.prefix_ids[0] if tokenizer.prefix_ids else None
@@ -42,11 +34,9 @@ class Dataset:
         self.fingerprint: str = self.manifest.fingerprint()
         self.tokenizer_dir: Path = self.path / TOKENIZER_FOLDER
         self._dtype = token_dtype(self.manifest.dtype)
-        splits = self.manifest.splits.items()
-        self._indexes = {name: self._map(split, split.index) for name, split in splits}
-        self._length_indexes = {
-            name: self._map(split, split.length_index) for name, split in splits
-        }
+        splits, size = self.manifest.splits.items(), self._dtype.itemsize
+        self._indexes = {name: Index(files, x.index, x, size) for name, x in splits}
+        self._length_indexes = {name: Index(files, x.length_index, x, size) for name, x in splits}
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         # Pickle only the path, so that another process maps the indexes instead of copying them.
@@ -54,11 +44,12 @@ class Dataset:
 
     def tokens(self, split: str, min_length: int = 0) -> int:
         """The length of the stream that `read` gives, the added special tokens included."""
-        return _tokens(self._rows(split, min_length))
+        index, count = self._stream(split, min_length)
+        return index.tokens(count)
 
     def count(self, split: str, min_length: int = 0) -> int:
         """The number of documents in that stream."""
-        return len(self._rows(split, min_length))
+        return self._stream(split, min_length)[1]
 
     def read(
         self, split: str, start: int, stop: int, min_length: int = 0
@@ -68,118 +59,85 @@ class Dataset:
         The stream has the documents of `min_length` tokens or more, BOS and EOS included. If that
         leaves any document out, the stream is ordered longest first.
         """
-        index = self._rows(split, min_length)
-        if not 0 <= start <= stop <= _tokens(index):
-            raise IndexError(f"{start}:{stop} is outside {split}'s {_tokens(index)} tokens")
+        index, count = self._stream(split, min_length)
+        if not 0 <= start <= stop <= index.tokens(count):
+            raise IndexError(f"{start}:{stop} is outside {split}'s {index.tokens(count)} tokens")
         if start == stop:
             return np.empty(0, np.int64), np.empty(0, np.int64)
-        first = bisect.bisect_right(index["start"], start) - 1
-        end = bisect.bisect_left(index["start"], stop, first, min(len(index), first + stop - start))
-        rows = index[first:end]
-        skipped = np.maximum(start - rows["start"], 0)
-        lengths = np.minimum(rows["length"], stop - rows["start"]) - skipped
-        begins = rows["offset"] + skipped * self._dtype.itemsize
-        ends = begins + lengths * self._dtype.itemsize
-
-        pieces = []
-        edges = [0, *(np.flatnonzero(np.diff(rows["shard"])) + 1).tolist(), len(rows)]
-        for low, high in itertools.pairwise(edges):
-            shard = self.manifest.splits[split].shards[rows["shard"][low]]
-            pieces += self._read_pieces(shard, begins[low:high].tolist(), ends[low:high].tolist())
-        ids = np.frombuffer(b"".join(pieces), self._dtype).astype(np.int64)
-        return ids, np.repeat(np.arange(first, end, dtype=np.int64), lengths)
+        first = index.search("start", start, count) - 1
+        end = index.search("start", stop - 1, min(count, first + stop - start), first)
+        rows = index.rows(first, end)
+        begins = np.maximum(start - rows["start"], 0)
+        ends = np.minimum(rows["length"], stop - rows["start"])
+        columns = (rows["shard"], rows["offset"], rows["ordinal"], begins, ends)
+        ids = self._ids(index, list(zip(*(x.tolist() for x in columns), strict=True)))
+        return ids, np.repeat(np.arange(first, end, dtype=np.int64), ends - begins)
 
     def locate(self, split: str, number: int, min_length: int = 0) -> tuple[int, int, int]:
         """For a document's number from `read`: its ordinal, start in that stream, and length."""
-        row = self._rows(split, min_length)[number]
-        return int(row["ordinal"]), int(row["start"]), int(row["length"])
+        row = self._stream(split, min_length)[0].row(int(number))
+        return row.ordinal, row.start, row.length
 
     def documents(self) -> Iterator[np.ndarray]:
         """The ids of each document of both splits in input order, without the added tokens."""
-        prefix = len(self.manifest.tokenizer.prefix_ids)
-        splits = (zip(self._indexes[split], itertools.repeat(split)) for split in SPLITS)
-        for row, split in heapq.merge(*splits, key=lambda entry: entry[0]["ordinal"]):
-            ids, _ = self.read(split, row["start"], row["start"] + row["length"])
-            yield ids[prefix:-1]
+        splits = (zip(self._indexes[x], itertools.repeat(self._indexes[x])) for x in SPLITS)
+        for row, index in heapq.merge(*splits, key=lambda entry: entry[0].ordinal):
+            yield self._text_ids(index, row)
 
     def longest_first(self, split: str) -> Iterator[np.ndarray]:
         """The ids of each document of a split, without the added tokens."""
-        prefix = len(self.manifest.tokenizer.prefix_ids)
-        for rank in range(self.count(split)):
-            yield self._stored_ids(split, rank, prefix, self.length(split, rank) - 1)
+        index = self._length_indexes[split]
+        return (self._text_ids(index, row) for row in index)
 
     def length(self, split: str, rank: int) -> int:
         """A document's tokens, the added ones included. The longest document has `rank` 0."""
-        return int(self._length_indexes[split]["length"][rank])
+        return self._length_indexes[split].row(rank).length
 
     def read_document(self, split: str, rank: int, start: int, stop: int) -> np.ndarray:
         """A range of that document's ids, as int64."""
-        return self._stored_ids(split, rank, start, stop).astype(np.int64)
+        index = self._length_indexes[split]
+        row = index.row(rank)
+        return self._ids(index, [(row.shard, row.offset, row.ordinal, start, stop)])
 
     def document_start(self, split: str, rank: int, min_length: int = 0) -> int:
         """Where that document begins in the stream that `read` gives."""
-        rows, row = self._rows(split, min_length), self._length_indexes[split][rank]
-        if rows is self._indexes[split]:
-            row = rows[bisect.bisect_left(rows["ordinal"], row["ordinal"])]
-        return int(row["start"])
+        (index, count), row = self._stream(split, min_length), self._length_indexes[split].row(rank)
+        if index is self._indexes[split]:
+            row = index.row(index.search("ordinal", row.ordinal, count, first=1) - 1)
+        return row.start
 
-    def _stored_ids(self, split: str, rank: int, start: int, stop: int) -> np.ndarray:
-        row = self._length_indexes[split][rank]
-        begin, end = (int(row["offset"]) + n * self._dtype.itemsize for n in (start, stop))
-        shard = self.manifest.splits[split].shards[row["shard"]]
-        return np.frombuffer(self._read_pieces(shard, [begin], [end])[0], self._dtype)
-
-    def _rows(self, split: str, min_length: int) -> np.ndarray:
+    def _stream(self, split: str, min_length: int) -> tuple[Index, int]:
+        """The index that orders the stream, and how many of its first rows are in it."""
         by_length = self._length_indexes[split]
-        if len(by_length) == 0 or min_length <= int(by_length[-1]["length"]):
-            return self._indexes[split]
-        return at_least(by_length, min_length)
+        count = len(by_length)
+        if min_length <= 0 or count == 0 or min_length <= by_length.row(count - 1).length:
+            return self._indexes[split], count
+        return by_length, by_length.search("length", min_length, count, sign=-1)
 
-    def _read_pieces(
-        self, shard: StoredFile, begins: list[int], ends: list[int]
-    ) -> list[memoryview]:
-        """Read nearby byte ranges in one call, since each call to a shared file system is slow."""
-        gaps = (begin - end for begin, end in zip(begins[1:], ends, strict=False))
-        edges = [0, *(n for n, gap in enumerate(gaps, 1) if not 0 <= gap <= MAX_GAP), len(begins)]
-        pieces = []
-        try:
-            with (self.path / shard.name).open("rb") as file:
-                for low, high in itertools.pairwise(edges):
-                    base = file.seek(begins[low])
-                    data = memoryview(file.read(ends[high - 1] - base))
-                    if base + len(data) < ends[high - 1]:
-                        raise self._damaged(shard, "is cut off")
-                    pieces += [data[begins[n] - base : ends[n] - base] for n in range(low, high)]
-        except OSError as error:
-            raise self._damaged(shard, f"cannot be read ({error.strerror})") from None
-        return pieces
+    def _text_ids(self, index: Index, row: Row) -> np.ndarray:
+        prefix = len(self.manifest.tokenizer.prefix_ids)
+        return self._ids(index, [(row.shard, row.offset, row.ordinal, prefix, row.length - 1)])
 
-    def _map(self, split: Split, file: StoredFile) -> np.ndarray:
-        index = np.empty(0, INDEX_ROW)
-        if file.size >= INDEX_ROW.itemsize:  # an empty file cannot be mapped
-            try:
-                rows = file.size // INDEX_ROW.itemsize
-                index = np.asarray(np.memmap(self.path / file.name, INDEX_ROW, "r", shape=rows))
-            except OSError as error:
-                raise self._damaged(file, f"cannot be read ({error.strerror})") from None
-        if (len(index), _tokens(index)) != (split.documents, split.tokens):
-            raise self._damaged(file, "does not agree with the manifest's counts")
-        return index
+    def _ids(self, index: Index, pieces: Sequence[_Piece]) -> np.ndarray:
+        parts = [
+            self._read_shard(index, index.shards[number], list(own))
+            for number, own in itertools.groupby(pieces, lambda piece: piece[0])
+        ]
+        return np.frombuffer(b"".join(parts), self._dtype).astype(np.int64)
 
-    def _check_size(self, file: StoredFile) -> None:
-        try:
-            size = (self.path / file.name).stat().st_size
-        except FileNotFoundError:
-            raise self._damaged(file, "is missing") from None
-        except OSError as error:
-            raise self._damaged(file, f"cannot be read ({error.strerror})") from None
-        if size != file.size:
-            problem = "is cut off" if size < file.size else "was changed"
-            raise self._damaged(file, f"{problem}: it has {size:,} bytes, not {file.size:,}")
+    def _read_shard(self, index: Index, shard: StoredFile, pieces: list[_Piece]) -> bytes:
+        files, size = self._files, self._dtype.itemsize
+        ranges = [(at + start * size, at + stop * size) for _, at, _, start, stop in pieces]
+        if files.is_exact(shard) and files.is_exact(index.file):
+            return b"".join(files.read(shard, ranges))
 
-    def _damaged(self, file: StoredFile, problem: str) -> DataError:
-        return DataError(f"{self.path / file.name} {problem}. Copy or prepare the data set again.")
-
-
-def _tokens(rows: np.ndarray) -> int:
-    return int(rows[-1]["start"] + rows[-1]["length"]) if len(rows) else 0
+        # With no checksums, what can be told is whether each sample has its key, and real ids.
+        keys = [(at - DATA_OFFSET, sample_key(ordinal)) for _, at, ordinal, _, _ in pieces]
+        both = zip(((at, at + len(key)) for at, key in keys), ranges, strict=True)
+        found = files.read(shard, list(itertools.chain.from_iterable(both)))
+        content, is_misplaced = b"".join(found[1::2]), found[::2] != [key for _, key in keys]
+        if is_misplaced or np.frombuffer(content, self._dtype).max(initial=0) >= self.vocab_size:
+            files.verify_whole(shard)
+        if is_misplaced:
+            raise files.damaged(index.file, f"does not agree with {shard.name}")
+        return content

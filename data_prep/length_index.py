@@ -1,6 +1,5 @@
 """A split's index sorted longest first, so that a `min_length` filter selects a prefix of it."""
 
-import bisect
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,11 +24,6 @@ def write_length_index(index: Path, target: Path) -> None:
             rows["start"] = position + rows["length"].cumsum() - rows["length"]
             position += int(rows["length"].sum())
             file.write(rows.tobytes())
-
-
-def at_least(length_index: np.ndarray, length: int) -> np.ndarray:
-    """The rows of the documents with `length` tokens or more."""
-    return length_index[: bisect.bisect(length_index["length"], -length, key=lambda n: -int(n))]
 
 
 def _sort_keys(index: Path) -> Iterator[np.ndarray]:

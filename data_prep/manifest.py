@@ -13,6 +13,7 @@ from data_prep.errors import DataError
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+CHECKSUMS = "checksums"
 TOKENIZER_FOLDER = "tokenizer"
 SPLITS = ("train", "validation")
 
@@ -65,16 +66,23 @@ class Manifest:
     read: int
     skipped: dict[str, int]  # by reason
     made_from: dict[str, Any]  # hashes of the inputs and the tokenizer, and the options
+    checksums: StoredFile | None = None  # of the blocks of `indexes_and_shards`, in that order
 
     def files(self) -> list[StoredFile]:
-        files = list(self.tokenizer.files)
+        checksums = [self.checksums] if self.checksums else []
+        return [*self.tokenizer.files, *self.indexes_and_shards(), *checksums]
+
+    def indexes_and_shards(self) -> list[StoredFile]:
+        files = []
         for name in SPLITS:
             split = self.splits[name]
             files += [split.index, split.length_index, *split.shards]
         return files
 
     def fingerprint(self) -> str:
-        listing = "".join(f"{file.sha256}  {file.name}\n" for file in self.files())
+        """It leaves out the checksums, so that a run can move to a copy that has them."""
+        files = [*self.tokenizer.files, *self.indexes_and_shards()]
+        listing = "".join(f"{file.sha256}  {file.name}\n" for file in files)
         return hashlib.sha256(listing.encode()).hexdigest()
 
     def save(self, folder: Path) -> None:
@@ -100,6 +108,7 @@ class Manifest:
                 read=fields["read"],
                 skipped=fields["skipped"],
                 made_from=dict(fields["made_from"]),
+                checksums=StoredFile(**x) if (x := fields.get("checksums")) else None,
             )
         except (FileNotFoundError, NotADirectoryError):
             problem = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"

@@ -22,10 +22,15 @@ def sample_bytes(lengths: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return -(-(DATA_OFFSET + lengths * dtype.itemsize) // tarfile.BLOCKSIZE) * tarfile.BLOCKSIZE
 
 
+def sample_key(ordinal: int) -> bytes:
+    """The bytes that a sample begins with."""
+    return b"%0*d" % (_KEY_DIGITS, ordinal)
+
+
 def sample(ordinal: int, tokens: bytes, dtype: np.dtype) -> bytes:
     """The tar member `<ordinal>.npy`."""
     before, checksum, after, padding = _template(len(tokens), dtype.str)
-    key = b"%0*d" % (_KEY_DIGITS, ordinal)
+    key = sample_key(ordinal)
     return b"".join((key, before, b"%06o" % (checksum + sum(key)), after, tokens, padding))
 
 

@@ -1,4 +1,5 @@
 import bisect
+import contextlib
 import hashlib
 import itertools
 import json
@@ -7,6 +8,7 @@ import pickle
 import resource
 import shutil
 import tracemalloc
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,12 +17,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep import assembly
+from data_prep import assembly, stored_files
 from data_prep.dataset import Dataset
 from data_prep.errors import DataError
-from data_prep.manifest import INDEX_ROW
+from data_prep.manifest import INDEX_ROW, SPLITS, StoredFile
 from data_prep.prepare import prepare
-from tests.data_prep.corpora import stream, write_corpus
+from tests.data_prep.corpora import save_tokenizer, small_bpe, stream, write_corpus
 
 SHARE = 0.3
 RANDOM = np.random.default_rng(0)
@@ -46,6 +48,10 @@ def copy(dataset, tmp_path):
 
 def is_validation(text, share):
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) < share * 2**64
+
+
+def crc32(block):
+    return zlib.crc32(block).to_bytes(4, "little")
 
 
 def expected(split):
@@ -111,12 +117,17 @@ def test_a_billion_documents_are_neither_scanned_nor_loaded(tmp_path):
     fields = json.loads((small.path / "manifest.json").read_text())
     train = fields["splits"]["train"]
     train.update(documents=count, tokens=row(count)[0])
-    for stored in (train["index"], train["length_index"]):
-        stored["size"] = count * INDEX_ROW.itemsize
-        with (small.path / stored["name"]).open("wb") as file:
-            for n in met:
-                file.seek(n * INDEX_ROW.itemsize)
-                file.write(np.array(row(n), INDEX_ROW).tobytes())
+    blocks, of_shard = count * 40 // 4096, (small.path / "checksums").read_bytes()[8:]
+    with (small.path / "checksums").open("wb") as checksums:
+        for which, stored in enumerate((train["index"], train["length_index"])):
+            stored["size"] = count * 40
+            with (small.path / stored["name"]).open("w+b") as file:
+                for n in met:
+                    os.pwrite(file.fileno(), np.array(row(n), INDEX_ROW).tobytes(), n * 40)
+                for block in {n * 40 // 4096 for n in met}:
+                    checksums.seek(4 * (which * blocks + block))
+                    checksums.write(crc32(os.pread(file.fileno(), 4096, block * 4096)))
+        fields["checksums"]["size"] = checksums.seek(8 * blocks) + checksums.write(of_shard)
     (small.path / "manifest.json").write_text(json.dumps(fields))
 
     tracemalloc.start()
@@ -180,6 +191,111 @@ def test_a_shard_cut_off_after_opening_is_not_read_short(copy):
     os.truncate(copy / "train-000003.tar", 600)
     with pytest.raises(DataError, match=r"train-000003\.tar is cut off"):
         stream(dataset)
+
+
+def test_the_checksums_are_as_the_manual_says(dataset):
+    patterns = [f"{x}{end}" for x in SPLITS for end in (".index", ".length-index", "-*.tar")]
+    files = [path.read_bytes() for x in patterns for path in sorted(dataset.path.glob(x))]
+    blocks = [content[n : n + 4096] for content in files for n in range(0, len(content), 4096)]
+    assert (dataset.path / "checksums").read_bytes() == b"".join(map(crc32, blocks))
+
+
+def without_checksums(folder):
+    """As the first release wrote it."""
+    fields = json.loads((folder / "manifest.json").read_text())
+    (folder / fields.pop("checksums")["name"]).unlink()
+    (folder / "manifest.json").write_text(json.dumps(fields))
+
+
+@contextlib.contextmanager
+def flipped(path, byte, bit=0):
+    sound = path.read_bytes()
+    path.write_bytes(sound[:byte] + bytes([sound[byte] ^ 1 << bit]) + sound[byte + 1 :])
+    yield
+    path.write_bytes(sound)
+
+
+def readings(dataset):
+    """Each way to read. One that meets damage must fail, and any other must not notice it."""
+    for split, least in itertools.product(SPLITS, (0, 192)):
+        yield lambda x=split, n=least: (dataset.count(x, n), dataset.tokens(x, n))
+        for first in range(0, 16_000, 4000):
+            yield lambda x=split, n=least, at=first: np.stack(
+                dataset.read(x, at, at + 9, n)
+            ).tolist()
+        yield lambda x=split, n=least: dataset.read(x, 0, dataset.tokens(x, n), n)[0].tolist()
+    for rank in range(0, 130, 13):
+        yield lambda n=rank: dataset.read_document(
+            "train", n, 1, dataset.length("train", n)
+        ).tolist()
+        yield lambda n=rank: dataset.document_start("train", n)
+    yield lambda: [ids.tolist() for x in SPLITS for ids in dataset.longest_first(x)]
+    yield lambda: [ids.tolist() for ids in dataset.documents()]
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_flipped_bit_is_never_read_and_its_file_is_named(dataset, copy, is_old):
+    if is_old:
+        without_checksums(copy)
+    sound, random = [read() for read in readings(dataset)], np.random.default_rng(0)
+    names = ["train.index", "train.length-index"] * 6 + ["validation.index", "train-000003.tar"]
+    names += ["validation-000001.tar", "tokenizer/tokenizer.json", *["checksums"] * (not is_old)]
+    for name in names:
+        errors, size = [], (copy / name).stat().st_size
+        byte = random.integers(min(size, 4096) if name.endswith(".tar") else size)
+        with flipped(copy / name, byte, int(random.integers(8))):
+            try:
+                for read, expected in zip(readings(Dataset(copy)), sound, strict=True):
+                    try:
+                        assert read() == expected
+                    except DataError as error:
+                        errors.append(str(error))
+            except DataError as error:
+                errors.append(str(error))
+        assert errors
+        assert all(x.startswith(f"{copy / name} fails its checksum") for x in errors)
+
+
+@pytest.fixture
+def hashed(monkeypatch):
+    """The files that are hashed whole, where every file counts as large."""
+    names, describe = [], StoredFile.describe
+    monkeypatch.setattr(stored_files, "SMALL_FILE", 0)
+    monkeypatch.setattr(StoredFile, "describe", lambda *x: names.append(x[1]) or describe(*x))
+    return names
+
+
+def test_a_large_old_data_set_is_read_without_hashing_it(dataset, copy, hashed):
+    without_checksums(copy)
+    assert [x() for x in readings(Dataset(copy))] == [x() for x in readings(dataset)]
+    assert hashed == ["tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json"]
+
+
+@pytest.mark.parametrize("name", ["train.index", "train.length-index"])
+@pytest.mark.parametrize("field", INDEX_ROW.names)
+def test_a_large_old_index_is_checked_against_itself_and_the_shards(copy, hashed, name, field):
+    without_checksums(copy)
+    for bit in (0, 9, 40, 63):
+        byte = 70 * INDEX_ROW.itemsize + INDEX_ROW.fields[field][1] + bit // 8
+        with flipped(copy / name, byte, bit % 8), pytest.raises(DataError, match=f"/{name} "):
+            old = Dataset(copy)
+            stream(old), list(old.longest_first("train"))
+
+
+def test_a_large_old_shard_is_hashed_once_it_looks_wrong(tmp_path, hashed):
+    """Token 0 ends each document, and fills the first: zeros alone prove nothing."""
+    tokenizer = save_tokenizer(small_bpe(), tmp_path, eos_token="<s>") + "/tokenizer.json"
+    corpus = write_corpus(tmp_path, ["<s>" * 5000, "z" * 20_000])
+    made = prepare([corpus], tmp_path / "data", tokenizer=tokenizer, validation_share=0)
+    without_checksums(made.path)
+    assert not Dataset(made.path).read("train", 0, 5001)[0].any()
+
+    shard = made.path / "train-000000.tar"
+    with flipped(shard, 40_001, 7), pytest.raises(DataError, match=r"0\.tar fails its checksum"):
+        Dataset(made.path).read("train", 9000, 25_000)
+    shard.write_bytes(shard.read_bytes()[:30_000].ljust(shard.stat().st_size, b"\0"))
+    with pytest.raises(DataError, match=r"0\.tar fails its checksum"):
+        Dataset(made.path).read("train", 20_000, 20_010)
 
 
 def test_a_manifest_that_cannot_be_used_is_refused(copy):

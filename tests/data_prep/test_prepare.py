@@ -205,7 +205,7 @@ def test_many_small_inputs_make_few_files(tmp_path):
     preparation = Preparation([tmp_path], tmp_path / "data")
     assert len(preparation.tasks) == 3
     assert texts_of(preparation.finish().path) == [f"text {number}" for number in range(3000)]
-    assert len(contents(tmp_path / "data")) == 9
+    assert len(contents(tmp_path / "data")) == 10
     assert Preparation([tmp_path], tmp_path / "data").is_prepared()
 
 

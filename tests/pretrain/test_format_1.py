@@ -12,6 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from data_prep.dataset import Dataset
+from data_prep.prepare import prepare
+from pretrain.checkpoint.finding import latest_checkpoint
 from pretrain.cli.main import main
 from pretrain.runs.loading import load_config
 from pretrain.runs.metrics import read_metrics
@@ -33,6 +36,14 @@ def test_the_data_set_is_whole(capsys):
     assert main(["inspect", "data", "--documents"]) == 0
     found = list(map(json.loads, capsys.readouterr().out.splitlines()))
     assert (len(found), found) == (40, list(read_rows(Path("documents.jsonl"))))
+
+
+def test_its_corpus_prepared_again_is_the_same_data_set_to_a_run():
+    again = prepare(["documents.jsonl"], "again", validation_share=0.2)
+    (phase,) = latest_checkpoint(Path("run")).phases
+    (source,) = phase.sources.values()
+    assert again.manifest.checksums
+    assert again.fingerprint == Dataset("data").fingerprint == source.fingerprint
 
 
 def test_the_run_resumes_in_another_layout():

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import signal
 import time
 
@@ -52,6 +53,23 @@ def test_a_crash_on_one_rank_ends_all_and_is_printed_once(config):
     assert "exit code 1\nrank 1 failed" in (config.run_dir / "failure.txt").read_text()
     assert read_record(config.run_dir).status == "FAILED"
     assert latest_checkpoint(config.run_dir).step == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("train-000000.tar", "data.packing=concatenate"),
+        ("train-000000.tar", "data.packing=best_fit"),
+        ("validation-000000.tar", "validation.sequences=8"),
+    ],
+)
+def test_a_shard_whose_copy_was_interrupted_stops_the_run(data, tmp_path, name, key):
+    shard = shutil.copytree(data, tmp_path / "copy") / name
+    content = shard.read_bytes()
+    shard.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+    codes, log = attempt(small_config(shard.parent, tmp_path / "run", *KEYS, key))
+    assert codes == [2, 2], log
+    assert log.count(f"{shard} fails its checksum") == 1
 
 
 def never_join_in(_):
