@@ -39,6 +39,9 @@ def read_parquet(stream: InputStream) -> Iterator[str | Bad]:
         own = stream.part_range(table.num_row_groups)
         for index in range(own.stop):
             group = table.metadata.row_group(index)
+            if stream.name.endswith("_metadata") and group.column(0).file_path:
+                problem = "it only describes other Parquet files. Leave it out of the inputs."
+                raise BadFileError(Bad("not_text", problem))
             if index in own and group.num_rows:
                 chunks = map(group.column, range(group.num_columns))
                 ours = [x for x in chunks if f"{x.path_in_schema}.".startswith(f"{name}.")]
@@ -69,6 +72,8 @@ def read_arrow(stream: InputStream) -> Iterator[str | Bad]:
         name = _column(reader.schema.names, stream.text_key)
         slices = (x.slice(n, _BATCH_ROWS) for x in batches for n in range(0, len(x), _BATCH_ROWS))
         yield from _texts(slices, name, stream.text_key, 1)
+        if is_stream and file.read(1):  # pyarrow takes zeros, as from a broken copy, for the end
+            raise pyarrow.ArrowInvalid("more bytes follow the end of its rows")
 
 
 def _texts(batches: Any, name: str, text_key: str, number: int) -> Iterator[str | Bad]:

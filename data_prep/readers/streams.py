@@ -15,6 +15,7 @@ from backports import zstd
 from data_prep.plain_text import as_text
 
 from . import records
+from .multistream import MultiStream
 from .records import SURROGATE, Bad, BadFileError, InputStream, over_limit
 
 CHUNK = 1 << 20
@@ -22,11 +23,15 @@ COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _LONG_WINDOWS: Any = {zstd.DecompressionParameter.window_log_max: 31}  # for `zstd --long` files
 _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
     rb"\x1f\x8b": lambda file: gzip.GzipFile(fileobj=file),
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: zstd.ZstdFile(
-        file, options=_LONG_WINDOWS
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: io.BufferedReader(
+        MultiStream(file, lambda: zstd.ZstdDecompressor(options=_LONG_WINDOWS))
     ),
-    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.BZ2File,
-    rb"\xfd7zXZ\0": lzma.LZMAFile,
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": lambda file: io.BufferedReader(
+        MultiStream(file, bz2.BZ2Decompressor)
+    ),
+    rb"\xfd7zXZ\0": lambda file: io.BufferedReader(
+        MultiStream(file, lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ), padding=4)
+    ),
 }
 
 

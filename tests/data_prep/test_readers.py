@@ -10,6 +10,7 @@ import struct
 import subprocess
 import sys
 import tarfile
+from functools import partial
 from pathlib import Path
 
 import pyarrow
@@ -22,7 +23,7 @@ from hypothesis import strategies as st
 from data_prep import tasks
 from data_prep.errors import DataError
 from data_prep.inputs import find_files
-from data_prep.readers import Bad, json_values, locate, records
+from data_prep.readers import Bad, json_values, locate, multistream, records
 from tests.data_prep.corpora import TEXTS, json_lines
 
 
@@ -79,6 +80,10 @@ SAME_DOCUMENTS = {
     "part-00000.gz": gzip.compress(CLEAN.encode()),
     "frames.jsonl.zst": zstd.compress(CLEAN[:9].encode()) + zstd.compress(CLEAN[9:].encode()),
     "streams.jsonl.bz2": bz2.compress(CLEAN[:9].encode(), 1) + bz2.compress(CLEAN[9:].encode()),
+    "padded.jsonl.xz": bytes(70_000).join(
+        lzma.compress(x.encode()) for x in (CLEAN[:9], "", CLEAN[9:], "")
+    ),
+    "from-tape.jsonl.bz2": bz2.compress(CLEAN.encode()).ljust(10_240, b"\0"),
     "array.json.xz": lzma.compress(json.dumps(RECORDS).encode()),
     "table.parquet": parquet(RECORDS, row_group_size=2),
     "renamed-parquet.jsonl": parquet([{"Text": text.encode()} for text in TEXTS]),
@@ -114,6 +119,7 @@ REFUSALS = {
     "cut.json": (b'[{"text": "a"},\n{"text": "b"}', "line 2: broken JSON"),
     "cut.parquet": (parquet(RECORDS)[:-9], "not a whole Parquet file"),
     "cut.arrow": (arrow(RECORDS, pyarrow.ipc.new_stream)[:-30], "not a whole Arrow file"),
+    "zeroed.arrow": (arrow(RECORDS, pyarrow.ipc.new_stream) + bytes(99), "not a whole Arrow file"),
     "cut.jsonl.zst": (zstd.compress(GOOD)[:-3], "cut off"),
     "cut.jsonl.xz": (lzma.compress(GOOD)[:-3], "cut off"),
     "cut.jsonl.bz2": (bz2.compress(GOOD)[:-3], "cut off"),
@@ -177,6 +183,40 @@ def test_a_cut_off_gzip_file_names_the_line_where_it_ends(tmp_path):
     cut = stored[: stored.index(GOOD) + 700 * len(GOOD) + 5]
     with pytest.raises(DataError, match=r"cut\.jsonl\.gz, line 701: .*cut off"):
         read(tmp_path, "cut.jsonl.gz", cut)
+
+
+COMPRESSORS = {"gz": gzip.compress, "zst": zstd.compress, "bz2": bz2.compress, "xz": lzma.compress}
+THIRDS = [[f"document {n}" for n in range(first, first + 400)] for first in (0, 400, 800)]
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_damage_where_a_later_stream_begins_is_counted(tmp_path, suffix):
+    first, second, third = (COMPRESSORS[suffix](json_lines(x).encode()) for x in THIRDS)
+    path, every = tmp_path / f"a.jsonl.{suffix}", sum(THIRDS, [])  # noqa: RUF017
+    assert read(tmp_path, path.name, first + second + third) == every
+    rests = [second[:n] + bytes([second[n] ^ 0x80]) + second[n + 1 :] + third for n in range(3)]
+    rests += [bytes(n) + second[n:] + third for n in (1, 4, 40)] + [second[:1], b"\n"]
+    if suffix in ("zst", "bz2"):  # in the others, zeros between streams are padding
+        rests.append(bytes(len(second)) + third)
+    for rest in rests:
+        path.write_bytes(first + rest)
+        *texts, bad = (record for _, record in records_of(path))
+        assert (texts, bad.number) == (THIRDS[0], 401)
+        assert bad.reason in ("damaged", "cut_off")
+
+
+@given(
+    parts=st.lists(st.tuples(st.text("ab\n", max_size=300), st.integers(0, 3)), min_size=1),
+    suffix=st.sampled_from(["zst", "bz2", "xz"]),
+    size=st.integers(1, 200),
+)
+def test_streams_end_to_end_are_read_in_pieces_of_any_size(tmp_path_factory, parts, suffix, size):
+    compress = partial(lzma.compress, preset=0) if suffix == "xz" else COMPRESSORS[suffix]
+    content = b"".join(compress(x.encode()) + bytes(4 * n * (suffix == "xz")) for x, n in parts)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(multistream, "_READ_BYTES", size)
+        found = read(tmp_path_factory.mktemp("streams"), f"a.txt.{suffix}", content)
+    assert found == ["".join(text for text, _ in parts)]
 
 
 @pytest.mark.parametrize(
