@@ -2,17 +2,14 @@
 
 import glob
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from data_prep import builtin, facts, remote
 from data_prep.errors import DataError
-
-# Tools leave these in folders. Like hidden files, they are never part of a corpus.
-JUNK = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini", "_SUCCESS"}
-# What `datasets` saves beside its Arrow files.
-_DATASETS_METADATA = {"dataset_info.json", "state.json", "dataset_dict.json"}
+from data_prep.folders import Folders, glob_root, is_junk
 
 
 class InputFile(NamedTuple):
@@ -29,9 +26,10 @@ def find_files(inputs: Sequence[str | Path], without: Sequence[Path] = ()) -> li
     """The inputs in the order given, folders in sorted order, and each real file once."""
     seen = {os.path.realpath(path) for path in without}
     files: list[InputFile] = []
+    folders = Folders(lambda path: os.listdir(path or "."), lambda path: Path(path).read_bytes())  # noqa: PTH208
     for name in map(str, inputs):
         if remote.is_url(name):
-            found = (InputFile._make(entry) for entry in remote.find(name, is_junk))
+            found = (InputFile._make(entry) for entry in remote.find(name))
             files += (file for file in found if _is_new(file.location, seen))
             continue
         if name == builtin.PYTHON:
@@ -42,10 +40,18 @@ def find_files(inputs: Sequence[str | Path], without: Sequence[Path] = ()) -> li
                 files.append(InputFile(name, documents * length, str(facts.VERSION)))
             continue
         try:
-            for path in _expand(os.path.expanduser(name)):
-                files += _walk(path, os.path.realpath(path), seen)
+            for path in _expand(os.path.expanduser(name), folders):
+                files += _walk(path, os.path.realpath(path), seen, folders)
         except OSError as error:
             raise DataError(f"cannot read {error.filename}: {error.strerror}.") from None
+    # The shell expands `saved/*.arrow`, so the user may not know that it names a cache file.
+    arrow = [Path(file.name).name for file in files if file.name.endswith(".arrow")]
+    if 0 < sum(map(is_junk, arrow)) < len(arrow):
+        print(
+            f"{next(filter(is_junk, arrow))} looks like a cache of `datasets`, which repeats the "
+            "other files' rows. It is read since it is named; name its folder to leave it out.",
+            file=sys.stderr,
+        )
     if not files:
         names = ", ".join(remote.shown(str(name)) for name in inputs) or "the inputs"
         raise DataError(f"found no files in {names}. Name files, a folder, a glob or a URL.")
@@ -57,10 +63,6 @@ def is_path(name: str) -> bool:
     return not (remote.is_url(name) or builtin.is_builtin(name))
 
 
-def is_junk(name: str) -> bool:
-    return name.startswith(".") or name in JUNK
-
-
 def local_file(path: str) -> InputFile:
     status = Path(path).stat()
     version = str(status.st_mtime_ns)
@@ -69,7 +71,7 @@ def local_file(path: str) -> InputFile:
     return InputFile(path, status.st_size, version)
 
 
-def _expand(name: str) -> list[str]:
+def _expand(name: str, folders: Folders) -> list[str]:
     if os.path.lexists(name):
         return [name]
     if Path(f"{name}.idx").exists():  # Megatron names a data set by its prefix
@@ -77,11 +79,11 @@ def _expand(name: str) -> list[str]:
     if not glob.has_magic(name):
         raise DataError(f"{name} does not exist. Check the path.")
     if matches := sorted(glob.glob(name, recursive=True)):  # noqa: PTH207
-        return [x for x in matches if not _is_ignored(Path(x).name, str(Path(x).parent))]
+        return folders.select(glob_root(name), matches, is_glob=True)
     raise DataError(f"{name} matches no file. Check the pattern.")
 
 
-def _walk(path: str, real: str, seen: set[str]) -> Iterator[InputFile]:
+def _walk(path: str, real: str, seen: set[str], folders: Folders) -> Iterator[InputFile]:
     if path.endswith(".idx") and Path(path).with_suffix(".bin").exists():
         path = path.removesuffix(".idx") + ".bin"
         real = os.path.realpath(path)
@@ -90,21 +92,14 @@ def _walk(path: str, real: str, seen: set[str]) -> Iterator[InputFile]:
     if Path(path).is_file():
         yield local_file(path)
     elif Path(path).is_dir():
-        entries = sorted(os.scandir(path), key=lambda entry: entry.name)
-        for entry in entries:
-            if not _is_ignored(entry.name, path):
-                target = os.path.realpath(entry) if entry.is_symlink() else f"{real}/{entry.name}"
-                yield from _walk(entry.path, target, seen)
+        entries = {entry.path: entry for entry in os.scandir(path)}
+        for entry in map(entries.__getitem__, folders.select(path, sorted(entries))):
+            target = os.path.realpath(entry) if entry.is_symlink() else f"{real}/{entry.name}"
+            yield from _walk(entry.path, target, seen, folders)
     elif Path(path).exists():
         raise DataError(f"{path} is a pipe or a device. Save its content to a file first.")
     else:
         raise DataError(f"{path} is a broken link. Check the path.")
-
-
-def _is_ignored(name: str, folder: str) -> bool:
-    if name in _DATASETS_METADATA:
-        return name == "dataset_dict.json" or any(Path(folder).glob("*.arrow"))
-    return is_junk(name)
 
 
 def _is_new(identity: str, seen: set[str]) -> bool:

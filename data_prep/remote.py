@@ -1,13 +1,17 @@
 """Files behind fsspec URLs. A task downloads one file at a time, and reads the local copy."""
 
 import contextlib
+import glob
+import math
 import re
 import shutil
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from data_prep.errors import DataError, TransientError
+from data_prep.folders import Folders, glob_root
+from data_prep.web_listing import WebListing
 
 # The keys under which the various file systems report a file's version.
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "LastModified", "Last-Modified", "mtime")
@@ -24,28 +28,10 @@ def shown(url: str) -> str:
     return re.sub(r"://[^/]*@", "://", url).partition("?")[0]
 
 
-def find(url: str, is_junk: Callable[[str], bool]) -> list[tuple[str, int, str]]:
+def find(url: str) -> list[tuple[str, int, str]]:
     """The URL, size and version of each file that `url` names. It may be a folder or a glob."""
     with _explaining_fetch_errors(url):
-        fs, path = _locate(url)
-        # A web server returns a page for a folder too, so only a trailing slash marks one.
-        pattern = re.search(r"\*", shown(url)) if _is_web(url) else re.search(r"[*?\[]", path)
-        if pattern:
-            entries = fs.glob(path, detail=True)
-        elif url.endswith("/") if _is_web(url) else fs.isdir(path):
-            found = fs.find(path, detail=True).items()
-            entries = {x: y for x, y in found if not any(map(is_junk, x[len(path) :].split("/")))}
-        else:
-            return [_entry(url, fs.info(path))]
-        base = url.removesuffix("/").removesuffix(path.rstrip("/"))
-        return [
-            _entry(
-                base + name if base != url.removesuffix("/") else fs.unstrip_protocol(name),
-                fs.info(name) if info["size"] is None else info,
-            )
-            for name, info in sorted(entries.items())
-            if info["type"] == "file" and not name.endswith("/")
-        ]
+        return _find_on_the_web(url) if _is_web(url) else _find_in_file_system(url)
 
 
 def download(url: str, size: int, target: Path) -> None:
@@ -57,6 +43,48 @@ def download(url: str, size: int, target: Path) -> None:
             shutil.copyfileobj(source, copy, 1 << 23)
         if size and copy.tell() != size:
             raise EOFError(f"{copy.tell():,} of its {size:,} bytes came")
+
+
+def _find_in_file_system(url: str) -> list[tuple[str, int, str]]:
+    fs, path = _locate(url)
+    is_glob = glob.has_magic(path)
+    if not (is_glob or fs.isdir(path)):
+        return [_entry(url, fs.info(path))]
+    base = url.removesuffix("/").removesuffix(path.rstrip("/"))
+
+    def url_of(name: str) -> str:
+        return base + name if base != url.removesuffix("/") else fs.unstrip_protocol(name)
+
+    def list_names(folder: str) -> Iterator[str]:
+        return (PurePosixPath(name).name for name in fs.ls(folder, detail=False))
+
+    found = (fs.glob if is_glob else fs.find)(path, detail=True)
+    files = sorted(x for x, info in found.items() if info["type"] == "file" and not x.endswith("/"))
+    folders = Folders(list_names, fs.cat_file, lambda name: shown(url_of(name)))
+    return [
+        _entry(url_of(name), fs.info(name) if found[name]["size"] is None else found[name])
+        for name in folders.select(glob_root(path) if is_glob else path, files, is_glob)
+    ]
+
+
+def _find_on_the_web(url: str) -> list[tuple[str, int, str]]:
+    from fsspec.utils import glob_translate
+
+    def read(page: str) -> bytes:
+        return _locate(page)[0].cat_file(page)
+
+    listing, is_glob = WebListing(read), "*" in shown(url)
+    if not (is_glob or url.endswith("/")):
+        info = _locate(url)[0].info(url)
+        # A server redirects a folder's name to the same with a slash, and so it may any page's.
+        if "?" in url or not (info.get("url", "").endswith("/") and listing.is_listing(url)):
+            return [_entry(url, info)]
+    root = glob_root(url, "*") if is_glob else url
+    depth = url[len(root) :].count("/") if is_glob and "**" not in url else math.inf
+    pattern = glob_translate(url[len(root) + 1 :]) if is_glob else ""
+    files = sorted(x for x in listing.walk(root, depth) if re.match(pattern, x[len(root) + 1 :]))
+    selected = Folders(listing.names, read, shown).select(root, files, is_glob)
+    return [_entry(file, _locate(file)[0].info(file)) for file in selected]
 
 
 def _locate(url: str) -> tuple[Any, str]:
@@ -84,6 +112,8 @@ def _is_web(url: str) -> bool:
 def _explaining_fetch_errors(url: str) -> Iterator[None]:
     try:
         yield
+    except DataError:
+        raise
     except Exception as error:  # each file system has errors of its own
         cause = error.__cause__ or error
         text = "not found" if isinstance(cause, FileNotFoundError) else str(cause)

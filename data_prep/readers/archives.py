@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from data_prep.inputs import is_junk
+from data_prep.folders import is_junk
 
 from . import records
 from .records import Bad, BadFileError, InputStream, Record, over_limit

@@ -1,7 +1,10 @@
 import functools
 import gzip
 import http.server
+import io
 import threading
+from pathlib import Path
+from urllib.parse import quote
 
 import fsspec
 import pytest
@@ -13,7 +16,20 @@ from tests.data_prep.test_readers import RECORDS, parquet
 
 
 class Handler(http.server.SimpleHTTPRequestHandler):
-    """It knows no ranges, and breaks off a file named `cut`."""
+    """It knows no ranges, breaks off a file named `cut`, and hangs up on a folder named `down`."""
+
+    def list_directory(self, path):
+        if "down" in self.path:
+            return None
+        names = [quote(x.name) + "/" * x.is_dir() for x in Path(path).iterdir()]
+        # As Apache, Caddy and others write them.
+        links = ["?C=N;O=D", "?C=M&amp;O=A", "/", "../", "./", "#top", "mailto:a@b", "/cut.jsonl"]
+        links += [form.format(x) for x in names for form in ("{}", "./{}?download", "{}#L1")]
+        page = f"<title>Index of {self.path}</title>" + "".join(f'<a href="{x}">' for x in links)
+        self.send_response(200)
+        self.send_header("Content-Length", len(page))
+        self.end_headers()
+        return io.BytesIO(page.encode())
 
     def copyfile(self, source, output):
         output.write(source.read(20 if "cut" in self.path else -1))
@@ -29,6 +45,13 @@ def site(tmp_path, monkeypatch):
     folder.mkdir(parents=True)
     (folder / "a b.jsonl.gz").write_bytes(gzip.compress(json_lines(TEXTS).encode()))
     (folder / "b.parquet").write_bytes(parquet(RECORDS[:2]))
+    (folder / "sub").mkdir()
+    for name in ("sub/http.txt", "_SUCCESS", ".hidden"):
+        (folder / name).write_text(name)
+    (folder.parent / "broken/down").mkdir(parents=True)
+    (folder.parent / "broken/a.txt").write_text("a")
+    (folder.parent / "page").mkdir()
+    (folder.parent / "page/index.html").write_text("<p>A page.")
     (folder.parent / "cut.jsonl").write_text(json_lines(TEXTS))
     handler = functools.partial(Handler, directory=folder.parent)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
@@ -42,7 +65,11 @@ def site(tmp_path, monkeypatch):
     [
         ("corpus/a b.jsonl.gz?signature=x", TEXTS),
         ("corpus/*.parquet", TEXTS[:2]),
-        ("corpus/", TEXTS + TEXTS[:2]),
+        ("corpus/*", TEXTS + TEXTS[:2]),
+        ("corpus/**/*.txt", ["sub/http.txt"]),
+        ("corpus/", [*TEXTS, *TEXTS[:2], "sub/http.txt"]),
+        ("corpus", [*TEXTS, *TEXTS[:2], "sub/http.txt"]),
+        ("page", ["<p>A page."]),
     ],
 )
 def test_a_file_a_glob_and_a_folder_on_a_web_server(site, tmp_path, path, expected):
@@ -55,6 +82,11 @@ def test_a_failed_download_is_never_skipped_and_shows_no_secret(site, tmp_path, 
     with pytest.raises(DataError, match=f"cannot fetch {site}/{path} .*{cause}") as raised:
         prepare([url], tmp_path / "data", skip_bad=True)
     assert "secret" not in str(raised.value)
+
+
+def test_a_subfolder_that_does_not_load_is_not_passed_over(site, tmp_path):
+    with pytest.raises(DataError, match="cannot fetch"):
+        prepare([f"{site}/broken/"], tmp_path / "data")
 
 
 def test_any_other_file_system(tmp_path):
