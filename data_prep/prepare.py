@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import hashlib
 import os
 import shutil
@@ -22,6 +23,9 @@ from data_prep.selection import Selection
 from data_prep.task_file import TaskFile, run_task
 from data_prep.tasks import TokenizeTask, digest, plan_tasks
 from data_prep.tokenizer_sources import load_tokenizer
+
+_GONE = (errno.ENOENT, errno.ESTALE)
+_OVERTAKEN = (*_GONE, errno.ENOTEMPTY, errno.EEXIST)
 
 
 def prepare(
@@ -77,12 +81,7 @@ class Preparation:
         """Raises `DataError` if `out` holds a data set that was made from something else."""
         if not (self.out / MANIFEST).exists():
             return False
-        before = Manifest.load(self.out).made_from
-        if changed := [key for key, value in self.made_from.items() if before.get(key) != value]:
-            raise DataError(
-                f"{self.out} already holds a data set, which differs in its {', '.join(changed)}. "
-                "Choose another folder, or delete that one."
-            )
+        self._check_same(f"{self.out} already holds a data set")
         return True
 
     def do_tasks(self, workers: int | None = None, part: int = 0, parts: int = 1) -> None:
@@ -90,24 +89,14 @@ class Preparation:
         if self.is_prepared():
             return
         workers, own = _workers(workers), self.tasks[part::parts]
-        left = [(task, path) for task in own if not self._is_done(path := self._result(task))]
-        total, remaining = sum(task.size for task in own), sum(task.size for task, _ in left)
-        if len(left) < len(own):
-            print(
-                f"{len(own) - len(left):,} of {len(own):,} tasks are done already.", file=sys.stderr
-            )
-        settings = (self.tokenizer, self.text_key, self.skip_bad)
-        jobs = [
-            partial(
-                run_task,
-                task,
-                path,
-                *settings,
-                max(1, round(workers * task.size / (remaining or 1))),
-            )
-            for task, path in left
-        ]
         with self._writing():
+            left = [(task, path) for task in own if not self._is_done(path := self._result(task))]
+            total, remaining = sum(task.size for task in own), sum(task.size for task, _ in left)
+            if done := len(own) - len(left):
+                print(f"{done:,} of {len(own):,} tasks are done already.", file=sys.stderr)
+            settings = (self.tokenizer, self.text_key, self.skip_bad)
+            threads = (max(1, round(workers * task.size / (remaining or 1))) for task, _ in left)
+            jobs = [partial(run_task, *x, *settings, n) for x, n in zip(left, threads, strict=True)]
             run_jobs(jobs, workers, "tokenize", total, total - remaining)
 
     def finish(self, workers: int | None = None) -> Dataset:
@@ -153,9 +142,31 @@ class Preparation:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
+        """Jobs with one `out` share `work`, and the first to end removes it from under the rest."""
         with explaining_full_disk(f"write {self.out}"):
-            self.work.mkdir(parents=True, exist_ok=True)
-            yield
+            try:
+                self.work.mkdir(parents=True, exist_ok=True)
+                yield
+            except OSError as error:
+                if (self.out / MANIFEST).exists() and error.errno in _OVERTAKEN:
+                    shutil.rmtree(self.work, ignore_errors=True)
+                    self._check_same(f"another job has just filled {self.out} with a data set")
+                    print(f"Another job has just prepared {self.out} alike.", file=sys.stderr)
+                elif error.errno in _GONE and str(error.filename).startswith(str(self.work)):
+                    raise DataError(
+                        f"{self.work} was removed while this job used it, perhaps by another "
+                        f"`prepare` into {self.out}. Run this one again."
+                    ) from None
+                else:
+                    raise
+
+    def _check_same(self, situation: str) -> None:
+        before = Manifest.load(self.out).made_from
+        if changed := [key for key, value in self.made_from.items() if before.get(key) != value]:
+            raise DataError(
+                f"{situation}, which differs in its {', '.join(changed)}. "
+                "Choose another folder, or delete that one."
+            )
 
     def _check_out(self) -> None:
         out = self.out

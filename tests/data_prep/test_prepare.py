@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_prep import assembly, tasks, tokenizing, writer
+from data_prep import prepare as preparing
 from data_prep.errors import DataError
 from data_prep.inspection import counts
 from data_prep.prepare import Preparation, prepare
@@ -259,6 +260,34 @@ def test_unfinished_work_is_not_mixed_into_other_data(tmp_path, change):
     else:
         found, fresh = (prepare([corpus], tmp_path / x, **options) for x in ("data", "fresh"))
         assert contents(found.path) == contents(fresh.path)
+
+
+@pytest.mark.parametrize("step", ["run_jobs", "assemble", "rename_into_place"])
+@pytest.mark.parametrize(
+    ("rival", "cause"),
+    [
+        ({}, None),
+        ({"min_tokens": 2}, "another job has just filled .*data .* differs in its min_tokens"),
+        ({"min_tokens": 999}, "removed while this job used it, perhaps by another `prepare`"),
+    ],
+)
+def test_the_loser_of_two_jobs_is_told_so(tmp_path, monkeypatch, capsys, step, rival, cause):
+    corpus, real = write_corpus(tmp_path, TEXTS), getattr(preparing, step)
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(preparing, step, real)
+        with contextlib.suppress(DataError):  # the last rival finds no text, and clears up
+            prepare([corpus], tmp_path / "data", **rival)
+        return real(*arguments)
+
+    monkeypatch.setattr(preparing, step, overtaken)
+    if cause:
+        with pytest.raises(DataError, match=cause):
+            prepare([corpus], tmp_path / "data")
+    else:
+        assert texts_of(prepare([corpus], tmp_path / "data").path) == TEXTS
+        assert "Another job has just prepared" in capsys.readouterr().err
+    assert not (tmp_path / ".data.partial").exists()
 
 
 def test_a_finished_data_set_is_recognised_and_never_changed(tmp_path):
