@@ -40,6 +40,9 @@ def check(config: Config) -> Iterator[Finding]:
 
 
 def _ask(address: Address, experiment: str) -> Finding:
+    if address.uri.partition(":")[0] == "databricks" and not experiment.startswith("/"):
+        remedy = f"set tracking.experiment=/Shared/{experiment}, or another path in the workspace"
+        return Finding("FAIL", "Databricks names an experiment by an absolute path", remedy)
     if path := sqlite_path(address):
         existing = next(x for x in (path, *path.parents) if os.path.lexists(x))
         if not os.access(existing, os.W_OK) or existing.is_dir() == (existing == path):

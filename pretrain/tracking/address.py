@@ -53,13 +53,15 @@ def sqlite_address(path: Path) -> Address:
 
 
 def _parse(uri: str) -> Address:
-    if uri == "databricks":
-        return Address(uri, uri)
+    """MLflow judges the URI, since plugins add schemes. We refuse only what could leak a secret."""
     if not (match := re.fullmatch(r"([A-Za-z][\w+.-]*)://(.+)", uri, re.DOTALL)):
-        raise UserError(
-            "the tracking URI is not of the form https://HOST, sqlite:///FILE or "
-            f"postgresql://HOST/NAME; correct it, or make it `{OFF}`"
-        )
+        # Such as `databricks`, or SageMaker's ARN. MLflow would take HOST:PORT for a folder.
+        if re.search(r"[@?#;]|^[\w.-]+:\d+(/|$)", uri):
+            raise UserError(
+                "the tracking URI is not of the form https://HOST or postgresql://HOST/NAME, yet "
+                f"it has a port, a login or a query; correct it, or make it `{OFF}`"
+            )
+        return Address(uri, uri)
     scheme, rest = match[1].lower(), match[2]
     # People paste passwords as they are, so the user's part runs to the last @.
     userinfo, _, rest = ("", "", rest) if rest.startswith("/") else rest.rpartition("@")

@@ -8,7 +8,9 @@ row, so the store drops what two uploaders both send. And all state is in the st
 import functools
 import math
 import re
+import shlex
 import socket
+import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,28 +46,29 @@ class Synced(NamedTuple):
     damaged_lines: int
 
 
-def sync(run_dir: Path, uri: str | None = None) -> Synced:
-    """Upload whatever the store lacks of the run. `uri` defaults as docs/tracking.md says."""
+def sync(run_dir: Path, uri: str | None = None, experiment: str | None = None) -> Synced:
+    """Upload whatever the store lacks of the run. docs/tracking.md gives the defaults."""
     record = read_record(run_dir)
     address = choose_address(run_dir, uri, record.tracking_uri)
     if address is None:
         raise UserError(f"the tracking URI is `{OFF}`; give another with --uri")
     elsewhere = record.starts[-1].host != socket.gethostname()
-    if address == default_address(run_dir) and elsewhere and (job := lock_holder(run_dir)):
+    is_own = address in (default_address(run_dir), default_address(run_dir.parent))  # a sweep's
+    if is_own and elsewhere and (job := lock_holder(run_dir)):
         raise UserError(
             f"{run_dir} is in use by {job}, and its SQLite store is not safe to write from two "
             "nodes; wait for that job, or give a server with --uri"
         )
     try:
         with connected(address) as client:
-            upload = Upload(client, run_dir)
+            upload = Upload(client, run_dir, experiment)
             upload.catch_up()
             upload.send_evaluations()
             status = upload.send_status(abandoned=lock_holder(run_dir) is None)
     except StoreError as error:
-        raise UserError(
-            f"cannot upload to {error}. Mend that, or give another --uri, and sync again: "
-            "it goes on where it stopped"
+        raise StoreError(
+            f"cannot upload to {error}. Mend that, or give another --uri or --experiment, and sync "
+            "again: it goes on where it stopped"
         ) from None
     return Synced(address.shown, upload.run_id, status, upload.step, upload.values, upload.damaged)
 
@@ -73,10 +76,11 @@ def sync(run_dir: Path, uri: str | None = None) -> Synced:
 class Upload:
     """One connection's work. After any error, make another."""
 
-    def __init__(self, client: Any, run_dir: Path) -> None:
+    def __init__(self, client: Any, run_dir: Path, experiment: str | None = None) -> None:
         self._client, self._run_dir = client, run_dir
         self._record = record = read_record(run_dir)
-        run = _find_or_create_run(client, record, run_dir)
+        name = _own_experiment(client, record, run_dir) if experiment is None else experiment
+        run = _find_or_create_run(client, _open_experiment(client, name), record, run_dir)
         self.run_id: str = run.info.run_id
         self.values = self.damaged = 0
         self._send_description(run)
@@ -202,24 +206,41 @@ def _named_evaluations(run_dir: Path) -> Iterator[tuple[str, Row]]:
         yield f"{name}/{basis}" if is_other else name, row
 
 
-def _find_or_create_run(client: Any, record: RunRecord, run_dir: Path) -> Any:
+def _own_experiment(client: Any, record: RunRecord, run_dir: Path) -> str:
+    """The one that the last start named, unless the run is in an earlier one: MLflow moves none."""
+    names = (start.changes.get("tracking.experiment") for start in record.starts)
+    *earlier, last = (x for x in names if x is not None)
+    for name in earlier:
+        found = client.get_experiment_by_name(name)
+        if name != last and found and _runs_with_key(client, found.experiment_id, record.key):
+            command = shlex.join(["pretrain", "sync", str(run_dir), "--experiment", last])
+            print(f"MLflow keeps the run in {name}. To copy it: {command}", file=sys.stderr)
+            return name
+    return last
+
+
+def _open_experiment(client: Any, name: str) -> str:
+    """Its id. It is made if need be."""
     from mlflow.exceptions import MlflowException
 
-    name = record.starts[0].changes.get("tracking.experiment")  # MLflow cannot move a run
-    if client.get_experiment_by_name(name) is None:
+    if (experiment := client.get_experiment_by_name(name)) is None:
         try:
-            client.create_experiment(name)
+            return client.create_experiment(name)
         except MlflowException:
-            if client.get_experiment_by_name(name) is None:  # else a run beside us was quicker
-                raise
-    experiment = client.get_experiment_by_name(name)
+            if (experiment := client.get_experiment_by_name(name)) is None:
+                raise  # else a run beside us was quicker
     if experiment.lifecycle_stage != "active":
         raise ValueError(f"the experiment {name} is deleted; restore it in MLflow")
+    return experiment.experiment_id
 
-    def with_key(key: str) -> list[Any]:
-        runs = client.search_runs([experiment.experiment_id], f"tags.`{_KEY_TAG}` = '{key}'")
-        return sorted(runs, key=lambda run: run.info.run_id)
 
+def _runs_with_key(client: Any, experiment_id: str, key: str) -> list[Any]:
+    runs = client.search_runs([experiment_id], f"tags.`{_KEY_TAG}` = '{key}'")
+    return sorted(runs, key=lambda run: run.info.run_id)
+
+
+def _find_or_create_run(client: Any, experiment_id: str, record: RunRecord, run_dir: Path) -> Any:
+    with_key = functools.partial(_runs_with_key, client, experiment_id)
     if not (runs := with_key(record.key)):
         for key in record.replaces:
             for run in with_key(key):
@@ -229,7 +250,7 @@ def _find_or_create_run(client: Any, record: RunRecord, run_dir: Path) -> Any:
                 _retire(client, run, rewind.folder)
         began = round(1000 * record.starts[0].unix_time)
         tags = {_KEY_TAG: record.key}
-        made = client.create_run(experiment.experiment_id, began, tags, run_dir.resolve().name)
+        made = client.create_run(experiment_id, began, tags, run_dir.resolve().name)
         runs = with_key(record.key) or [made]
     for twin in runs[1:]:  # two uploaders began at once, and both choose the same run to keep
         client.delete_run(twin.info.run_id)

@@ -242,6 +242,76 @@ def test_a_run_deleted_in_mlflow_comes_back_whole_and_a_deleted_experiment_is_na
         sync(run.folder, run.uri)
 
 
+def test_a_plugins_uri_reaches_mlflow_as_written(run, port, monkeypatch):
+    from mlflow import get_tracking_uri
+    from mlflow.tracking._tracking_service import utils
+
+    arn = "arn:aws:sagemaker:eu-west-1:123456789012:mlflow-tracking-server/ours"
+    run.open()
+    run.train(1, 2)
+    stores = {
+        name: x for name, x in utils._tracking_store_registry._registry.items() if name != "arn"
+    }
+    monkeypatch.setattr(utils._tracking_store_registry, "_registry", stores)
+    with pytest.raises(UserError, match=f"cannot upload to {arn}: .*unsupported URI"):
+        sync(run.folder, arn)
+
+    def plugin(store_uri, **_):
+        assert store_uri == get_tracking_uri() == arn  # SageMaker's signs for the second
+        return stores["http"](run.uri)
+
+    stores["arn"] = plugin
+    assert sync(run.folder, arn).uri == arn
+    assert run.history() == losses(2)
+
+
+def test_a_run_that_a_store_refuses_goes_into_another_experiment(run, relay, capsys):
+    """The relay stands in for Databricks, which makes no experiment whose name is not a path."""
+    relay.fault = lambda path, body: (
+        "drop" if path.endswith("experiments/create") and b'"/' not in body else None
+    )
+    run.open()
+    run.train(1, 2)
+    line, run.experiment = (
+        ["sync", str(run.folder), "--uri", relay.uri],
+        f"/Shared/{run.experiment}",
+    )
+    assert main(line) == 2
+    assert "--experiment" in capsys.readouterr().err
+    assert main([*line, "--experiment", run.experiment]) == 0
+    assert run.history() == losses(2)
+    run.open(2)  # with the name that works
+    run.train(3, 4)
+    assert main(line) == 0
+    assert run.history() == losses(4)
+
+    held, run.experiment = run.experiment, f"{run.experiment}-2"
+    run.open(4)
+    run.train(5, 5)
+    assert main(line) == 0
+    assert f"keeps the run in {held}. " in capsys.readouterr().err and not run.copies()
+    run.experiment = held
+    assert run.history() == losses(5)
+
+
+def test_a_sweep_is_synced_run_by_run_past_a_damaged_one(run, capsys):
+    runs = [Run(run.folder / f"seed={seed}", run.uri) for seed in range(3)]
+    for last, each in enumerate(runs, 1):
+        each.open()
+        each.train(1, last)
+    (run.folder / "queued/slurm/frozen-0").mkdir(parents=True)
+    line = ["sync", str(run.folder), "--uri", run.uri, "--experiment", run.experiment]
+    record = runs[0].folder / "run.json"
+    sound = record.read_text()
+    for content, code, first in (("{", 2, 1), (sound, 0, 0)):
+        record.write_text(content)
+        assert main(line) == code
+        found = {x.info.run_name: x.data.metrics["loss"] for x in run.copies()}
+        assert found == {f"seed={n}": 1 / (n + 1) for n in range(first, 3)}
+    out, err = capsys.readouterr()
+    assert "queued\nIt has not begun" in out and f"{record} is damaged" in err
+
+
 def test_odd_names_and_damaged_lines_cost_no_other_value(run, capsys):
     names = ["loss/a@b", "loss/a+b", "loss/a_b", "loss/..", "loss//", "/", "x" * 300, "损失"]
     run.open(fingerprints=dict.fromkeys(names, "f" * 7000))
@@ -393,6 +463,8 @@ def test_the_config_comes_before_the_environment(tmp_path, monkeypatch):
         f"postgresql+absent://alice:{PASSWORD}@PLACE/db?password=t0ken",
         f"htp://alice:{PASSWORD}@PLACE?t0ken",
         f"alice:{PASSWORD}@PLACE",
+        f"http:/alice:{PASSWORD}@PLACE",
+        "localhost/mlflow?token=t0ken",
         "http://alice:s3cr3t",
         "http://alice:123/s3cr3t@PLACE",
         "http://PLACE/?user=alice@s3cr3t",
@@ -431,5 +503,5 @@ def test_any_password_is_understood_or_refused_and_never_shown(password, encoded
 
 def test_sync_refuses_a_folder_that_is_no_run(tmp_path, capsys):
     assert main(["sync", str(tmp_path)]) == 2
-    assert "has no run.json" in capsys.readouterr().err
+    assert "neither submitted nor trained" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
