@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from pretrain.cli.arguments import add_length_scale, add_part, positive
 from pretrain.cli.notices import plain_warnings
+from pretrain.cli.sampling import add_sampling, with_sampling_flags
 from pretrain.cli.submit import print_outcomes, print_scripts
 from pretrain.errors import UserError
 from pretrain.parallel.signals import catching_stops
@@ -49,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, (metavar, text) in _FROM_CONFIG.items():
         add(f"--{name}", metavar=metavar, help=text)
     add("--devices", type=positive(int), metavar="N", help="processes; default: one for each GPU")
+    add_sampling(parser)
     add_length_scale(parser)
     add_part(parser)
     add("--skip-impossible", action="store_true", help="record what cannot be run as missing")
@@ -115,18 +117,10 @@ def _queue(options: argparse.Namespace, others: dict[str, Any]) -> None:
 
 
 def _settings(options: argparse.Namespace) -> "EvaluationConfig":
-    from pydantic import ValidationError
-
     from pretrain.config.evaluation import EvaluationConfig
-    from pretrain.config.section import Invalid
 
     given = {x: getattr(options, x) for x in (name.replace("-", "_") for name in _FROM_CONFIG)}
     given |= {"length_scale": options.length_scale, "trained_length": options.trained_length}
     given |= {"tasks": ",".join(options.task).split(","), "decoders": options.decoder}
     given |= {"lengths": list(filter(None, options.lengths.split(","))), "chat": options.chat}
-    try:
-        return EvaluationConfig(**{k: v for k, v in given.items() if v is not None})
-    except ValidationError as error:
-        invalid = Invalid.of(error)
-        flag = "--" + invalid.key.replace("_", "-").replace("tasks", "task")
-        raise UserError(str(invalid._replace(key=flag))) from None
+    return with_sampling_flags(EvaluationConfig, options, **given)

@@ -6,6 +6,7 @@ from pathlib import Path
 from pretrain.cli.arguments import add_length_scale
 from pretrain.cli.notices import plain_warnings
 from pretrain.cli.prompt_file import read_prompt
+from pretrain.cli.sampling import add_sampling, with_sampling_flags
 from pretrain.errors import UserError
 
 DECODERS = "greedy (the default), pcd, beam, dola-low, dola-high, ms-poe, rerank or rephrase"
@@ -31,12 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"{DECODERS}; with options, as in pcd:beta=1.5,gamma=20",
     )
     add("--max-new-tokens", type=int, default=100, metavar="N", help="default: 100")
-    add("--temperature", type=float, default=0.0, help="above 0, sample; default: 0")
+    add_sampling(parser)
     add("--seed", type=int, default=0, help="for sampling")
     add("--batch-size", type=int, default=8, metavar="N", help="prompts at a time; default: 8")
     add_length_scale(parser)
     add("--trust-remote-code", action="store_true", help="run the model's own code")
-    add("--json", action="store_true", help="print `text` and `token_ids`, a line for each prompt")
+    add("--json", action="store_true", help="a line for each prompt: text, token_ids, settings")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -44,25 +45,30 @@ def run(options: argparse.Namespace) -> None:
         raise UserError("there is no prompt; give --prompt TEXT or --prompt-file FILE")
     prompts = [read_prompt(x) if isinstance(x, Path) else x for x in options.prompts]
 
+    from pretrain.config.evaluation import Sampling
     from pretrain.decoding.by_name import decoder_named
     from pretrain.decoding.generate import check_options, generate_all
+    from pretrain.decoding.plain import check_set_once
     from pretrain.hf.loading import load_model
     from pretrain.hf.rescaling import Rescaling
 
     decoder = decoder_named(options.decoder)
-    names = ("max_new_tokens", "temperature", "seed", "batch_size")
-    numbers = {name: getattr(options, name) for name in names}
-    check_options(**numbers)  # before the wait for the model
+    sampling = with_sampling_flags(Sampling, options).sampling()
+    numbers = {name: getattr(options, name) for name in ("max_new_tokens", "seed", "batch_size")}
+    check_options(**numbers, temperature=sampling.get("temperature", 0))  # before the model loads
+    check_set_once(decoder, sampling)
+    numbers |= sampling
     rescaling = Rescaling(options.length_scale, options.trained_length)
     model, tokenizer = load_model(options.model, options.trust_remote_code, rescaling=rescaling)
     stream = None if options.json or len(prompts) > 1 else _write
     results = generate_all(
         model, tokenizer, prompts, decoder=decoder, chat=options.chat, stream=stream, **numbers
     )
+    settings = {"decoder": options.decoder} | decoder.settings() | numbers
     with plain_warnings():
         for number, result in enumerate(results, 1):
             if options.json:
-                _write(json.dumps(result._asdict()))
+                _write(json.dumps(result._asdict() | {"settings": settings}))
             elif not stream:
                 _write(f"==> prompt {number} <==\n{result.text}")
             _write("\n")

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from .model import LengthScaleKind, TrainedLength
 from .section import Count, Natural, NonNegative, Section
-from .task_names import FILES, parse_task
+from .task_names import FILES, HARNESS, generates_text, parse_task
 
 LONGEST = 1 << 24
 
@@ -26,7 +26,30 @@ def _task(text: str) -> str:
 Length = Annotated[int, BeforeValidator(_tokens), Field(ge=4, le=LONGEST)]
 
 
-class EvaluationConfig(Section):
+class Sampling(Section):
+    """How generated tokens are chosen. These are also options of `pretrain generate`."""
+
+    temperature: Annotated[float, Field(ge=0, le=1e6)] | None = None
+    """Above 0, tasks that generate text sample it. Default: greedy, or an lm-eval task's own."""
+    top_k: Count | None = None
+    """Sample among this many of the best tokens. Default: all."""
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Sample among the best tokens that together have this probability. Default: all."""
+    repetition_penalty: Annotated[float, Field(ge=1e-3, le=1e3)] | None = None
+    """Above 1, generating avoids tokens of the prompt and the output. Default: none, or DoLa's."""
+
+    @model_validator(mode="after")
+    def _samples(self) -> Self:
+        if (self.top_k or self.top_p) and not self.temperature:
+            raise ValueError("top-k and top-p only affect sampling; give a temperature above 0")
+        return self
+
+    def sampling(self) -> dict[str, Any]:
+        """Those that were given."""
+        return self.model_dump(include=set(Sampling.model_fields), exclude_none=True)
+
+
+class EvaluationConfig(Sampling):
     tasks: list[Annotated[str, AfterValidator(_task)]] = [
         "perplexity",
         "needle:likelihood",
@@ -74,6 +97,10 @@ class EvaluationConfig(Section):
             raise ValueError("evaluation.every has nothing to do; give evaluation.tasks")
         if self.gpu is not None and not self.every:
             raise ValueError("evaluation.gpu is only for evaluation.every; give both, or neither")
+        tasks = [x for task in self.tasks for x in parse_task(task)]
+        if self.sampling() and not any(x[0] == HARNESS or generates_text(*x) for x in tasks):
+            names = " and ".join(self.sampling())
+            raise ValueError(f"no task generates text, so {names} would have no effect; drop it")
         return self
 
     def files(self) -> dict[str, str]:

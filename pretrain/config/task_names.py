@@ -45,6 +45,11 @@ def parse_task(text: str) -> list[tuple[str, str]]:
     return [(each, mode) for each in (RULER if name == "ruler" else (name,))]
 
 
+def generates_text(name: str, mode: str) -> bool:
+    """For a task of our own. Whether one of the harness does shows only once it is loaded."""
+    return name in PROMPT_TASKS and not mode
+
+
 def task_label(name: str, mode: str) -> str:
     short = next((x for x, full in SHORTHANDS.items() if full == (name, mode)), None)
     return short or (f"{name}:{mode}" if mode else name)

@@ -10,6 +10,7 @@ from pretrain.errors import UserError
 
 from .decoder import Decoder
 from .model_parts import describe, has_position_table
+from .plain import special_tokens_only
 
 Rows = Sequence[list[int]]
 
@@ -21,16 +22,11 @@ def new_tokens(
     ids, mask = left_padded(model, rows, max_new_tokens - 1)
     ends = settings.get("eos_token_id", model.generation_config.eos_token_id)
     ends = [ends] if isinstance(ends, int) else ends or []
-    defaults = {"do_sample": False, "num_beams": 1, "pad_token_id": next(iter(ends), None)}
-    output = decoder.generate(
-        model,
-        input_ids=ids,
-        attention_mask=mask,
-        max_new_tokens=max_new_tokens,
-        num_return_sequences=1,
-        return_dict_in_generate=False,
-        **defaults | decoder.settings() | settings,
-    )
+    settings = {"pad_token_id": next(iter(ends), None)} | settings
+    with special_tokens_only(model):
+        output = decoder.generate(
+            model, input_ids=ids, attention_mask=mask, max_new_tokens=max_new_tokens, **settings
+        )
     return [
         new[: next((i + 1 for i, token in enumerate(new) if token in ends), None)]
         for new in output[:, ids.shape[1] :].tolist()

@@ -10,9 +10,8 @@ from pretrain.errors import UserError
 
 from .batch import new_tokens
 from .decoder import Decoder, Rewriter
+from .plain import with_sampling
 from .prompts import AnyPrompt, encode
-
-_COLDEST = 1e-6  # below this, dividing the logits may overflow, and sampling is greedy anyway
 
 
 class Continuation(NamedTuple):
@@ -43,14 +42,14 @@ def generate_all(
     """Greedy at temperature 0, sampled above it. Results come in order, a batch at a time.
 
     `stream` is given each result's text before that is yielded: bit by bit if the prompt is alone
-    in its batch and has one beam, and otherwise whole. `settings` go to `model.generate`.
+    in its batch and has one beam, and otherwise whole. `settings` go to `model.generate`, which
+    takes only the special tokens from the model's generation_config.json.
     """
     check_options(max_new_tokens, temperature, seed, batch_size)
     decoder = decoder or Decoder()
     encoded = [encode(tokenizer, prompt, chat) for prompt in prompts]
-    if temperature >= _COLDEST:
-        settings |= {"do_sample": True, "temperature": float(temperature)}
-    if settings.get("stop_strings", model.generation_config.stop_strings):
+    settings = with_sampling(settings | {"temperature": temperature})
+    if settings.get("stop_strings"):
         settings["tokenizer"] = tokenizer
     one_beam = (decoder.settings() | settings).get("num_beams", 1) == 1
     for first in range(0, len(encoded), batch_size):

@@ -2,11 +2,12 @@
 
 import functools
 import itertools
+import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pretrain.config.evaluation import EvaluationConfig
-from pretrain.config.task_names import HARNESS, parse_task, task_label
+from pretrain.config.task_names import HARNESS, generates_text, parse_task, task_label
 from pretrain.decoding import decoder_named
 from pretrain.decoding.batch import left_padded
 from pretrain.decoding.decoder import Decoder, Rewriter
@@ -14,24 +15,34 @@ from pretrain.decoding.prompts import encode
 from pretrain.errors import UserError
 from pretrain.runs.rows import Row
 
-from .harness import run_harness
+from .harness import Harness
 from .inside import look_inside
 from .perplexity import Passages, run_passages, target_count
 from .problems import ImpossibleError, PromptBuilder
 from .recall import describe, run_problems
+from .responses import Responses
 from .summary import missing
-from .tasks import build_task
+from .tasks import build_task, with_room_to_answer
 
 _PASSAGES, _INSIDE_PROMPTS = 32, 8  # samples, by default
 
 
 class Cell(NamedTuple):
     task: str
-    length: int | None
+    length: int
     decoder: str
     samples: int
     batch_size: int
     run: Callable[[Sequence[int]], Iterable[Row]]  # gives a row for each index
+
+
+class Benchmark(NamedTuple):
+    """A cell of lm-eval, which chooses its own samples."""
+
+    task: str
+    length: int | None
+    decoder: str
+    run: Callable[[Responses], Iterable[Row]]
 
 
 class CellPlanner:
@@ -50,27 +61,32 @@ class CellPlanner:
         self.targets: list[Any] = []  # identifies the tokens that perplexity scores
         self.impossible: list[Row] = []
 
-    def plan(self, harness: Any) -> Iterator[Cell]:
+    def plan(self, harness: Harness | None) -> Iterator[Cell | Benchmark]:
         tasks = dict.fromkeys(x for task in self._settings.tasks for x in parse_task(task))
         for name, mode in tasks:
             label = task_label(name, mode)
-            lengths = [None] if name == HARNESS else sorted(set(self._settings.lengths))
+            lengths: Sequence[int | None] = sorted(set(self._settings.lengths))
+            if harness and name == HARNESS:
+                lengths = harness.lengths(mode, self._settings)
             for length, text in itertools.product(lengths, self._decoders(name, mode)):
                 try:
                     decoder = self._usable(text, name)
-                    if length is None:
-                        samples, run = (
-                            1,
-                            functools.partial(self._on_harness, harness, mode, decoder),
-                        )
-                    else:
+                    if length:
                         self._check_room(length)
-                        make = self._on_documents if name == "perplexity" else self._on_problems
-                        samples, run = make(name, mode, length, decoder)
+                    if name == HARNESS or not length:
+                        whole = functools.partial(self._on_harness, harness, mode, length, decoder)
+                        yield Benchmark(label, length, text, whole)
+                        continue
+                    make = self._on_documents if name == "perplexity" else self._on_problems
+                    samples, run = make(name, mode, length, decoder)
                 except ImpossibleError as error:
                     self.impossible.append(missing(label, length, text, str(error)))
                     continue
-                size = self._settings.batch_tokens // length if length and mode != "inside" else 1
+                # A batch would share its random numbers, and a sample depends on no other.
+                is_sampled = self._settings.temperature and generates_text(name, mode)
+                size = (
+                    1 if is_sampled or mode == "inside" else self._settings.batch_tokens // length
+                )
                 yield Cell(label, length, text, samples, max(1, size), run)
 
     def _decoders(self, name: str, mode: str) -> list[str]:
@@ -93,11 +109,11 @@ class CellPlanner:
         return decoder
 
     def _on_harness(
-        self, manager: Any, task: str, decoder: Decoder, _: Sequence[int]
+        self, harness: Any, task: str, length: int | None, decoder: Decoder, responses: Responses
     ) -> Iterator[Row]:
         try:
-            yield from run_harness(
-                self._model, self._tokenizer, manager, task, decoder, self._settings
+            yield from harness.run(
+                self._model, self._tokenizer, self._settings, task, length, decoder, responses
             )
         except ImpossibleError as error:  # which shows only once the task has been loaded
             yield {"metrics": {}, "missing": str(error)}
@@ -111,12 +127,14 @@ class CellPlanner:
             ) from None
 
     def _on_problems(self, name: str, mode: str, length: int, decoder: Decoder) -> tuple[int, Any]:
-        builder, model = self._poser(name, length), self._model
+        builder, model = self._builder(name, length, not mode), self._model
+        sampling = self._settings.sampling()
 
         def run(indexes: Sequence[int]) -> Iterator[Row]:
             batch = [builder.build(index) for index in indexes]
             if mode != "inside":
-                yield from run_problems(model, builder, batch, mode, decoder)
+                seed = random.Random(f"{self._settings.seed}:{name}:{indexes[0]}").getrandbits(62)
+                yield from run_problems(model, builder, batch, mode, decoder, seed=seed, **sampling)
                 return
             for index, example in zip(indexes, batch, strict=True):
                 tokens, needle = builder.forced(example)[0].tokens, example.problem.needle
@@ -147,8 +165,9 @@ class CellPlanner:
         return (min(len(passages), _INSIDE_PROMPTS) if mode == "inside" else len(passages)), run
 
     @functools.cache  # noqa: B019  # there is one of these in a process
-    def _poser(self, name: str, length: int) -> PromptBuilder:
+    def _builder(self, name: str, length: int, generates: bool) -> PromptBuilder:
         settings, task = self._settings, build_task(name, self._files)
+        task = with_room_to_answer(name, task, self._tokenizer) if generates else task
         return PromptBuilder(name, task, length, self._tokenizer, settings.chat, settings.seed)
 
     @functools.cached_property

@@ -5,33 +5,37 @@ import glob
 import hashlib
 import os
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-
-from tqdm import tqdm
 
 from data_prep import facts, remote
 from data_prep.errors import DataError
 from data_prep.inputs import find_files
 from data_prep.tasks import digest
 from pretrain.config import Config
-from pretrain.config.evaluation import EvaluationConfig
-from pretrain.config.task_names import FILES, HARNESS, parse_task
+from pretrain.config.evaluation import EvaluationConfig, Sampling
+from pretrain.config.task_names import FILES, HARNESS, generates_text, parse_task
 from pretrain.data.downloads import Download, fetch
 from pretrain.decoding import decoder_named
+from pretrain.decoding.plain import check_set_once
 from pretrain.errors import StoppedError, UserError
 from pretrain.parallel.signals import stop_requested
-from pretrain.runs.lock import Lock, locked
+from pretrain.runs.lock import locked
 from pretrain.runs.rows import Row, replace_rows
 
-from .cells import Cell, CellPlanner
-from .evaluated_model import load_evaluated_model
-from .harness import task_manager
+from .cells import Benchmark, Cell, CellPlanner
+from .evaluated_model import EvaluatedModel, load_evaluated_model
+from .harness import Harness
+from .progress import begin_batch, progress_bar
 from .publishing import publish
-from .store import RESULTS, Store, key_of, read_settings
+from .responses import Responses
+from .store import FORMAT_VERSION, RESULTS, Store, key_of, read_settings, writing
 from .summary import summarise
+from .upgrading import is_corrected, upgrade
 
-_VARIANTS = ("chat", "gate_floor", "length_scale", "trained_length")  # each result names these
+# Each result names these.
+_VARIANTS = ("chat", "gate_floor", "length_scale", "trained_length", *Sampling.model_fields)
 _IDENTITY = ("seed", "dtype", *_VARIANTS)
 
 
@@ -49,9 +53,9 @@ def evaluate(
     """Return the results of all samples in `out`. A `part` does its share, and returns none."""
     tasks = [x for task in settings.tasks for x in parse_task(task)]
     foreign = [mode for name, mode in tasks if name == HARNESS]
-    harness = task_manager(foreign, include_path) if foreign else None
+    harness = Harness(foreign, include_path) if foreign else None
     for text in settings.decoder_grid():
-        decoder_named(text)
+        check_set_once(decoder_named(text), settings.sampling())
     files = {option: _local(option, name) for option, name in settings.files().items()}
     versions = {option: digest(find_files([path])) for option, path in files.items()}
 
@@ -84,28 +88,28 @@ def evaluate(
     rewound = f"{evaluated.run_dir} has been rewound to before step {evaluated.step}"
     if evaluated.is_set_aside:
         raise UserError(f"{rewound}; evaluate its rewound-N folder instead")
-    store = Store(out, identity)
+    upgrade(out, identity, evaluated, is_part=part is not None)
+    store = Store(out, identity, part)
     with locked(out) if part is None else contextlib.nullcontext() as lock:
-        _run(cells, store, part, lock)
+        if lock:
+            store.check_lock = lock.check
+        _run([x for x in cells if isinstance(x, Cell)], store)
+        _run_benchmarks([x for x in cells if isinstance(x, Benchmark)], store)
         if part is not None:
             return []
         store.join_parts()
-        about = {
-            "model": evaluated.name,
-            "step": evaluated.step,
-            "train_length": evaluated.train_length,
-        }
-        about |= {name: getattr(settings, name) for name in _VARIANTS}
         known = read_settings(out)
         results = [
-            row | about | {"basis": known[_basis_key(parse_task(row["task"])[0][0])]}
+            _described(row, settings, evaluated)
+            | {"basis": known[_basis_key(parse_task(row["task"])[0][0])]}
             for row in (*summarise(store.rows()), *planner.impossible)
         ]
         if evaluated.is_set_aside:
             print(f"{rewound}, so the results are not added to it.", file=sys.stderr)
         elif evaluated.run_dir:
             publish(evaluated.run_dir, results)
-        replace_rows(out / RESULTS, results)
+        with writing(out / RESULTS):
+            replace_rows(out / RESULTS, results)
     return results
 
 
@@ -115,41 +119,55 @@ def _basis_key(name: str) -> str:
     return f"{kinds.get(name, 'source of text')} for {name}"
 
 
-def _run(
-    cells: Sequence[Cell], store: Store, part: tuple[int, int] | None, lock: Lock | None
-) -> None:
-    # The harness gives all of a task's rows at once. Its metrics come last, and mark it done.
-    done = {
-        (*key_of(row)[:3], 0 if "metrics" in row else row["index"])
-        for row in store.rows()
-        if row["length"] or "metrics" in row
-    }
-    own, parts = part or (0, 1)
+def _described(row: Row, settings: EvaluationConfig, evaluated: EvaluatedModel) -> Row:
+    """The result, with what it is of and the settings that had a part in it."""
+    ((name, mode),) = parse_task(row["task"])
+    about = {"model": evaluated.name, "step": evaluated.step}
+    about |= {"revision": evaluated.snapshot.name} if evaluated.snapshot else {}
+    about |= {"train_length": evaluated.train_length}
+    about |= {x: getattr(settings, x) for x in _VARIANTS}
+    if not (generates_text(name, mode) or "generation" in row):
+        about |= dict.fromkeys(Sampling.model_fields)
+        if name == HARNESS and settings.sampling() and "missing" not in row:
+            names = " and ".join(settings.sampling())
+            warnings.warn(f"{mode} generates no text, so {names} had no effect on it", stacklevel=1)
+    about |= {"corrected": True} if is_corrected(row, evaluated) else {}
+    return row | about | {"format_version": FORMAT_VERSION}
+
+
+def _run(cells: Sequence[Cell], store: Store) -> None:
+    done = set(map(key_of, store.rows())) if cells else set()
     work, total = [], 0
     for number, cell in enumerate(cells):
-        share = [n for n in range(cell.samples) if (number + n) % parts == own]
+        share = [n for n in range(cell.samples) if store.is_own(number + n)]
         left = [n for n in share if (*cell[:3], n) not in done]
         work += [
             (cell, left[n : n + cell.batch_size]) for n in range(0, len(left), cell.batch_size)
         ]
         total += len(share)
-
-    first, interval = total - sum(len(x) for _, x in work), 0.2 if sys.stderr.isatty() else 15
-    with tqdm(
-        total=total, initial=first, unit="sample", mininterval=interval, maxinterval=60
-    ) as bar:
+    with progress_bar(total, sum(len(x) for _, x in work)) as bar:
         for cell, indexes in work:
-            if stop_requested():
-                raise StoppedError
-            bar.set_description(f"{cell.task} {cell.length or ''} {cell.decoder}", refresh=False)
-            head = {"task": cell.task, "length": cell.length, "decoder": cell.decoder}
-            rows = list(cell.run(indexes))
-            numbers = indexes if cell.length else range(len(rows))
-            numbered = (head | {"index": n} | row for n, row in zip(numbers, rows, strict=True))
-            if lock:  # a rewind may have moved the folder, and a new one may have its name
-                lock.check()
-            store.add(numbered, f"{own}-of-{parts}" if part else "")
+            begin_batch(bar, cell[:3])
+            store.add(_numbered(cell, zip(indexes, cell.run(indexes), strict=True)))
             bar.update(len(indexes))
+
+
+def _run_benchmarks(cells: Sequence[Benchmark], store: Store) -> None:
+    # The harness gives all of a task's rows at once. Its metrics come last, and mark it done.
+    done = {key_of(row)[:3] for row in store.rows() if "metrics" in row} if cells else set()
+    for cell in cells:
+        if stop_requested():
+            raise StoppedError
+        responses = Responses(store, cell[:3])
+        rows = [] if cell[:3] in done else _numbered(cell, enumerate(cell.run(responses)))
+        if not store.part:
+            store.add(rows)
+            responses.remove()
+
+
+def _numbered(cell: Cell | Benchmark, rows: Iterable[tuple[int, Row]]) -> list[Row]:
+    head = {"task": cell.task, "length": cell.length, "decoder": cell.decoder}
+    return [head | {"index": index} | row for index, row in rows]
 
 
 def _local(option: str, name: str) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 
 from pretrain.checkpoint.finding import find_checkpoint
 from pretrain.checkpoint.format import MANIFEST
@@ -29,6 +30,18 @@ class EvaluatedModel(NamedTuple):
     train_length: int | None = None
     data: tuple[str, ...] = ()  # the run's prepared sources
     starts: int = 0  # of the run, before the model was loaded
+    snapshot: Path | None = None  # of a Hub model, in the cache; its name is the commit
+
+    @property
+    def unpinned_version(self) -> str:
+        """What evaluations of format version 1 have if they did not learn the commit."""
+        return _hub_version(self.name, None)
+
+    def was_only_revision(self, since: Path) -> bool:
+        """Whether the cache had this revision when that file was written, and has no other."""
+        if not self.snapshot or list(self.snapshot.parent.iterdir()) != [self.snapshot]:
+            return False
+        return (self.snapshot / "config.json").lstat().st_mtime <= since.stat().st_mtime
 
     @property
     def is_set_aside(self) -> bool:
@@ -55,15 +68,20 @@ def load_evaluated_model(
         for gate in gates:
             gate.floor = max(gate.floor, settings.gate_floor)
 
+    if not is_folder:  # loading has pointed the cache's `main` at the commit that it took
+        cached = try_to_load_from_cache(source, "config.json")
+        if not isinstance(cached, str):
+            raise UserError(
+                f"cannot tell the revision of {source}; download it, and give its folder"
+            )
+        snapshot = Path(cached).parent
+        version = _hub_version(source, snapshot.name)
+        return EvaluatedModel(model, tokenizer, source, version, snapshot=snapshot)
     if checkpoint is None:
         kinds = (".safetensors", ".json", ".py", ".jinja", ".txt", ".model")
-        files = sorted(x for x in path.glob("*") if x.suffix in kinds) if is_folder else []
-        version = [(x.name, x.stat().st_size, x.stat().st_mtime_ns) for x in files]
-        commit = getattr(model.config, "_commit_hash", None)
-        name = path.resolve().name if is_folder else source
-        return EvaluatedModel(
-            model, tokenizer, name, _hash(ascii(version or (source, commit)).encode())
-        )
+        files = sorted(x for x in path.glob("*") if x.suffix in kinds)
+        listing = [(x.name, x.stat().st_size, x.stat().st_mtime_ns) for x in files]
+        return EvaluatedModel(model, tokenizer, path.resolve().name, _hash(ascii(listing).encode()))
     config, run_dir = (
         Config.model_validate(checkpoint.settings),
         checkpoint.path.resolve().parents[1],
@@ -83,6 +101,10 @@ def _starts(run_dir: Path) -> int:
         return len(read_record(run_dir).starts)
     except UserError:  # it is in no run, or in one that nothing can rewind
         return 0
+
+
+def _hub_version(name: str, commit: str | None) -> str:
+    return _hash(ascii((name, commit)).encode())
 
 
 def _hash(content: bytes) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from pretrain.runs.evaluations import variant
 from pretrain.runs.rows import Row
 
 
@@ -24,7 +25,8 @@ def table(results: list[Row]) -> Iterator[str]:
         notes = [row["missing"]] if "missing" in row else []
         notes += [f"against greedy {with_interval(row['gain'])}"] if "gain" in row else []
         notes += [f"median rank {row['median_rank']:g}"] if "median_rank" in row else []
-        place = [row["task"], f"{row['length']:,}" if row["length"] else "", row["decoder"]]
+        notes += ["sampled"] * any(x["do_sample"] for x in row.get("generation", {}).values())
+        place = [row["task"], f"{row['length']:,}" if row["length"] else "", variant(row)]
         lines.append([*place, str(row.get("samples", 0)), with_interval(row), "; ".join(notes)])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:

@@ -2,100 +2,219 @@
 
 import logging
 import math
+import random
+import statistics
+import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+import torch
+
+from data_prep.errors import NO_ROOM
 from pretrain.config.evaluation import LONGEST, EvaluationConfig
 from pretrain.decoding.batch import left_padded
 from pretrain.decoding.decoder import Decoder
+from pretrain.decoding.plain import special_tokens_only, with_sampling
 from pretrain.errors import UserError
+from pretrain.runs.rows import Row
 
+from .intervals import Estimate, mean, metric_bounds
 from .problems import ImpossibleError
+from .responses import Responses
 
-_ROLLING_WINDOW = 2048
-
-
-def task_manager(names: list[str], include: str | None) -> Any:
-    """`include` is a folder of task files. They may run code, so it is never a default."""
-    try:
-        from lm_eval.tasks import TaskManager
-    except ImportError:
-        raise UserError("lm-eval is not installed; pip install 'decay-pretrain[lm-eval]'") from None
-    manager = TaskManager(include_path=include, include_defaults=include is None)
-    if include and not set(names) <= set(manager.all_tasks):
-        manager = TaskManager(include_path=include)
-    if unknown := [name for name in names if name not in manager.all_tasks]:
-        raise UserError(f"lm-eval has no task {unknown[0]}; check it, or add --include-path")
-    return manager
+_ROLLING_WINDOW, _RULER_LENGTH = 2048, 4096  # without --lengths
+_GENERATE = "generate_until"
 
 
-def run_harness(
+class Harness:
+    def __init__(self, names: list[str], include: str | None) -> None:
+        """`include` is a folder of task files. They may run code, so it is never a default."""
+        try:
+            from lm_eval.tasks import TaskManager
+        except ImportError:
+            advice = "pip install 'decay-pretrain[lm-eval]'"
+            raise UserError(f"lm-eval is not installed; {advice}") from None
+        # The manager gives this to each task that it loads, as it then is. It drops an empty one.
+        self._metadata: dict[str, Any] = {"tokenizer": None}
+        options = {"include_path": include, "metadata": self._metadata}
+        self._manager = TaskManager(**options, include_defaults=include is None)
+        if include and not set(names) <= set(self._manager.all_tasks):
+            self._manager = TaskManager(**options)
+        if unknown := [name for name in names if name not in self._manager.all_tasks]:
+            raise UserError(f"lm-eval has no task {unknown[0]}; check it, or add --include-path")
+
+    def lengths(self, name: str, settings: EvaluationConfig) -> list[int | None]:
+        """Only the harness's RULER makes its prompts to a length."""
+        path = self._manager.task_index[name].yaml_path
+        if path and path.parent.match("lm_eval/tasks/ruler"):
+            return [*sorted(set(settings.lengths or [_RULER_LENGTH]))]
+        return [None]
+
+    def run(
+        self,
+        model: Any,
+        tokenizer: Any,
+        settings: EvaluationConfig,
+        name: str,
+        length: int | None,
+        decoder: Decoder,
+        responses: Responses,
+    ) -> Iterator[Row]:
+        """Yield a row for each sample, and last a row with the `metrics`. A part yields none."""
+        from lm_eval import evaluate
+
+        loaded = self._load(name, length, tokenizer, settings.seed % 2**32)
+        wrapped = _wrap(model, tokenizer, settings, decoder, loaded["tasks"], responses)
+        try:
+            found = evaluate(
+                lm=wrapped, task_dict=loaded, limit=settings.samples, bootstrap_iters=1000,
+                apply_chat_template=settings.chat, fewshot_as_multiturn=True,
+            )  # fmt: skip
+        except _ShareDoneError:
+            return
+        except ImpossibleError as error:
+            raise ImpossibleError(f"{name}: {error}") from None
+        for subtask, samples in found["samples"].items():
+            for sample in samples:
+                prompt = str(sample["arguments"][0][0])
+                yield {
+                    "subtask": subtask,
+                    "prompt": prompt,
+                    "prompt_tokens": len(wrapped.tok_encode(prompt)),
+                    "answers": [str(sample["target"])],
+                    "output": "\n".join(map(str, sample["filtered_resps"])),
+                }
+        generation = {
+            subtask: _generation(task.instances[0].args[1], settings)
+            for subtask, task in loaded["tasks"].items()
+            if task.instances[0].request_type == _GENERATE
+        }
+        yield {"metrics": dict(_metrics(found)), "generation": generation}
+
+    def _load(self, name: str, length: int | None, tokenizer: Any, seed: int) -> dict[str, Any]:
+        """Seeded as `simple_evaluate` does it, which hides the tasks that we need."""
+        random.seed(seed)
+        np.random.seed(seed)
+        with tempfile.TemporaryDirectory() as folder:
+            # RULER's tasks load the tokenizer again, and would run any code that it names.
+            tokenizer.init_kwargs.pop("auto_map", None)
+            tokenizer.save_pretrained(folder)
+            self._metadata.clear()
+            self._metadata |= {"tokenizer": folder}
+            self._metadata |= {"max_seq_lengths": [length]} if length else {}
+            try:
+                loaded = self._manager.load([name])
+            except (OSError, ImportError, LookupError, ValueError) as error:
+                if getattr(error, "errno", None) in NO_ROOM:
+                    raise
+                cause = next((x.strip() for x in str(error).splitlines() if x.strip("* ")), "")
+                if length and isinstance(error, ValueError):
+                    raise ImpossibleError(f"{name} at {length:,} tokens: {cause}") from None
+                needs_files = isinstance(error, OSError) or type(error) is LookupError  # NLTK's
+                advice = "it may need the internet" if needs_files else "check the task's files"
+                if isinstance(error, ImportError):
+                    advice = "install what it names"
+                raise UserError(f"lm-eval cannot load {name} ({cause}); {advice}") from None
+        for subtask, task in loaded["tasks"].items():
+            if task.UNSAFE_CODE:
+                raise UserError(f"{subtask} runs code that the model writes; use lm-eval itself")
+            task.set_config("num_fewshot", task.get_config("num_fewshot") or 0)
+            task.set_fewshot_seed(seed)
+        return loaded
+
+
+class _ShareDoneError(Exception):
+    """Leaves the harness before it scores, since a part has only some of the responses."""
+
+
+def _wrap(
     model: Any,
     tokenizer: Any,
-    manager: Any,
-    name: str,
-    decoder: Decoder,
     settings: EvaluationConfig,
-) -> Iterator[dict[str, Any]]:
-    """Yield a row for each sample, and last a row with the `metrics`."""
-    from lm_eval import simple_evaluate
+    decoder: Decoder,
+    tasks: dict[str, Any],
+    responses: Responses,
+) -> Any:
     from lm_eval.models.huggingface import HFLM
+
+    replies: dict[int, Iterator[Any]] = {}  # by the id of a request, which may be repeated
 
     class Whole(HFLM):
         """lm-eval's model with no length limit, so no prompt is cut, and with our decoder."""
 
+        def _replay(self, requests: list[Any], **_: Any) -> list[Any]:
+            if not replies:  # by the first call, the harness has made every task's requests
+                self._respond_to_all()
+            return [next(replies[id(request)]) for request in requests]
+
+        generate_until = loglikelihood = loglikelihood_rolling = _replay
+
+        def _respond_to_all(self) -> None:
+            documents = defaultdict(list)
+            for name, task in tasks.items():
+                for x in task.instances:
+                    documents[name, x.doc_id, x.request_type] += [x] * x.repeats
+            if type(decoder) is not Decoder and any(key[2] != _GENERATE for key in documents):
+                raise ImpossibleError("it scores by likelihood, which takes no decoder")
+            work = [((*key, [x.args for x in each]), each) for key, each in documents.items()]
+            if (found := responses.complete(work, self._respond)) is None:
+                raise _ShareDoneError
+            for requests, answers in zip(documents.values(), found, strict=True):
+                replies.update(dict.fromkeys(map(id, requests), iter(answers)))
+
+        def _respond(self, requests: list[Any], seed: int) -> list[Any]:
+            kind, window = requests[0].request_type, max(settings.lengths, default=_ROLLING_WINDOW)
+            self._max_length = window if kind == "loglikelihood_rolling" else LONGEST
+            torch.manual_seed(settings.seed ^ seed)
+            return getattr(HFLM, kind)(self, requests, disable_tqdm=True)
+
+        def _loglikelihood_tokens(self, requests: Any, **options: Any) -> Any:
+            return super()._loglikelihood_tokens(requests, **options | {"disable_tqdm": True})
+
         def _model_call(self, inputs: Any, *others: Any, **options: Any) -> Any:
-            if type(decoder) is not Decoder:
-                raise ImpossibleError(f"{name} scores by likelihood, which takes no decoder")
             left_padded(model, inputs.tolist())  # refuses what a table of positions cannot hold
             return super()._model_call(inputs, *others, **options)
 
-        def _model_generate(
-            self, context: Any, max_length: int, *others: Any, **options: Any
-        ) -> Any:
+        def _model_generate(self, context: Any, max_length: int, stop: Any, **options: Any) -> Any:
             left_padded(model, context.tolist(), max_length - context.shape[1] - 1)
-            with decoder.applied(model):
-                return super()._model_generate(context, max_length, *others, **options)
-
-        def loglikelihood_rolling(self, *arguments: Any, **options: Any) -> Any:
-            self._max_length = max(settings.lengths, default=_ROLLING_WINDOW)
-            try:
-                return super().loglikelihood_rolling(*arguments, **options)
-            finally:
-                self._max_length = LONGEST
+            with special_tokens_only(model), decoder.applied(model):
+                options = _generation(options, settings)
+                return super()._model_generate(context, max_length, stop, **options)
 
     logging.getLogger("lm_eval.models.huggingface").setLevel(logging.ERROR)
-    wrapped, seed = Whole(model, tokenizer=tokenizer, max_length=LONGEST), settings.seed % 2**32
-    try:
-        found = simple_evaluate(
-            wrapped, tasks=[name], task_manager=manager, limit=settings.samples,
-            apply_chat_template=settings.chat, bootstrap_iters=1000, random_seed=seed,
-            numpy_random_seed=seed, torch_random_seed=seed, fewshot_random_seed=seed,
-        )  # fmt: skip
-    except (OSError, ImportError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(f"lm-eval cannot load {name} ({cause}); it may need the internet") from None
-
-    for subtask, samples in found["samples"].items():
-        for sample in samples:
-            prompt = str(sample["arguments"][0][0])
-            yield {
-                "subtask": subtask,
-                "prompt": prompt,
-                "prompt_tokens": len(wrapped.tok_encode(prompt)),
-                "answers": [str(sample["target"])],
-                "output": "\n".join(map(str, sample["filtered_resps"])),
-            }
-    yield {"metrics": dict(_metrics(found["results"]))}
+    return Whole(model, tokenizer=tokenizer, max_length=LONGEST)
 
 
-def _metrics(results: dict[str, dict[str, Any]]) -> Iterator[tuple[str, list[float | None]]]:
-    for task, values in results.items():
+def _generation(own: dict[str, Any], settings: EvaluationConfig) -> dict[str, Any]:
+    """A task's own settings, except where the user has given one."""
+    unused = {"temperature": 0} if own.get("do_sample") is False else {}
+    return with_sampling(own | unused | {"do_sample": False} | settings.sampling())
+
+
+def _metrics(found: dict[str, Any]) -> Iterator[tuple[str, Estimate]]:
+    for task, values in found["results"].items():
         for key, value in values.items():
             metric, comma, kept = key.partition(",")
-            if comma and not metric.endswith("_stderr") and isinstance(value, int | float):
-                error = values.get(f"{metric}_stderr,{kept}")
-                if not isinstance(error, int | float):
-                    error = math.nan  # which is stored as null
-                interval = [value - 1.96 * error, value + 1.96 * error]
-                yield f"{task}/{metric}{'' if kept == 'none' else f'/{kept}'}", [value, *interval]
+            if not comma or metric.endswith("_stderr") or not isinstance(value, int | float):
+                continue
+            if metric.isdigit() and value == -1:  # RULER's mark for a length that it did not run
+                continue
+            each = [x.get(metric) for x in found["samples"].get(task, ()) if x["filter"] == kept]
+            name = f"{task}/{metric}{'' if kept == 'none' else f'/{kept}'}"
+            yield name, _estimate(metric, value, values.get(f"{metric}_stderr,{kept}"), each)
+
+
+def _estimate(metric: str, value: float, error: Any, each: list[Any]) -> Estimate:
+    """A mean of the samples gets our interval. Anything else has the harness's standard error."""
+    if each and all(isinstance(x, int | float | np.number | np.bool_) for x in each):
+        scores = list(map(float, each))
+        if math.isclose(statistics.fmean(scores), value, rel_tol=1e-6):
+            least, most = metric_bounds(metric, max(scores))
+            if most == math.inf and set(scores) <= {0, 1}:  # right or wrong, under any name
+                least, most = 0, 1
+            return mean(scores, least, most)._replace(score=value)
+    if not isinstance(error, int | float):
+        return Estimate(value, None, None)
+    return Estimate(value, value - 1.96 * error, value + 1.96 * error)

@@ -1,6 +1,7 @@
 """Means with 95% intervals."""
 
 import math
+import re
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,12 +9,33 @@ from typing import NamedTuple
 from scipy.special import stdtrit
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
+_SHARES = re.compile(r"(^|_)(acc|accuracy|em|exact|match|f1|pass|precision|recall|rouge\w*)(_|@|$)")
 
 
 class Estimate(NamedTuple):
     score: float
     low: float | None
     high: float | None
+
+    def within(self, least: float, most: float) -> "Estimate":
+        if self.low is None or self.high is None or not least <= self.score <= most:
+            return self
+        return Estimate(self.score, max(least, self.low), min(most, self.high))
+
+
+def metric_bounds(metric: str, value: float) -> tuple[float, float]:
+    """Of a metric of lm-eval, which states none. `value` tells a share from a percentage."""
+    if metric == "mcc":
+        return -1, 1
+    if metric in ("bleu", "chrf", "chrf++"):
+        return 0, 100
+    if re.search("perplexity|bits_per_byte|brier|^ter$", metric):
+        return 1 if "perplexity" in metric else 0, math.inf
+    # RULER names its metrics by their length. LongBench's end in `score`.
+    is_share = _SHARES.search(metric) or metric.isdigit() or metric.endswith("score")
+    if is_share and not metric.endswith("_diff") and 0 <= value <= 100:
+        return 0, 1 if value <= 1 else 100
+    return -math.inf, math.inf
 
 
 def mean(values: Sequence[float], least: float = -math.inf, most: float = math.inf) -> Estimate:
@@ -46,7 +68,7 @@ def over_seeds(
 ) -> Estimate:
     """Seeds share their samples, so the interval is never narrower than the samples' own."""
     if len(estimates) == 1:
-        return estimates[0]
+        return estimates[0].within(least, most)
     score, low, high = mean([x.score for x in estimates])
     lows = [x.score if x.low is None else x.low for x in estimates]
     highs = [x.score if x.high is None else x.high for x in estimates]

@@ -13,13 +13,19 @@ from .problems import Example, PromptBuilder
 
 
 def run_problems(
-    model: Any, builder: PromptBuilder, batch: Sequence[Example], mode: str, decoder: Decoder
+    model: Any,
+    builder: PromptBuilder,
+    batch: Sequence[Example],
+    mode: str,
+    decoder: Decoder,
+    **sampling: Any,
 ) -> Iterator[dict[str, Any]]:
     tokenizer, task = builder.tokenizer, builder.task
     options: dict[str, Any] = {"decoder": decoder, "batch_size": len(batch)}
     if not mode:
         prompts = [example.prompt for example in batch]
-        outputs = generate_all(model, tokenizer, prompts, max_new_tokens=task.new_tokens, **options)
+        options |= sampling | {"max_new_tokens": task.new_tokens}
+        outputs = generate_all(model, tokenizer, prompts, **options)
         for example, (text, _) in zip(batch, outputs, strict=True):
             score = task.score(text, example.problem.answers)
             yield describe(builder, example) | {"output": text, "score": score}

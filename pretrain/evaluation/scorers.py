@@ -10,6 +10,11 @@ def substring_recall(output: str, answers: Sequence[str]) -> float:
     return 100 * sum(answer.lower() in text for answer in answers) / len(answers)
 
 
+def any_substring(output: str, answers: Sequence[str]) -> float:
+    """RULER's, for questions. Their answers are alternatives, so one is enough."""
+    return 100.0 * (substring_recall(output, answers) > 0)
+
+
 def whole_word(output: str, answers: Sequence[str]) -> float:
     """InfiniteBench's, for key-value retrieval."""
     return 100.0 * (answers[0] in re.sub(r"""[:"'.,?!{}]""", " ", output).split())

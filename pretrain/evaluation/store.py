@@ -1,14 +1,19 @@
 """An evaluation's folder: what it is of, every sample, and the results."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from data_prep.errors import explaining_full_disk
+from pretrain.config.evaluation import Sampling
 from pretrain.errors import UserError
 from pretrain.runs.rows import Row, append_rows, read_rows, replace_rows
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SETTINGS, SAMPLES, RESULTS = "evaluation.json", "samples.jsonl", "results.jsonl"
+PARTS = "part-*-of-*.jsonl"
+_NEWER_KEYS = ("length_scale", "trained_length", *Sampling.model_fields)  # absent means None
 
 
 def key_of(row: Row) -> tuple[Any, ...]:
@@ -18,43 +23,79 @@ def key_of(row: Row) -> tuple[Any, ...]:
 class Store:
     """Each part appends to a file of its own, and the last step moves those into `SAMPLES`."""
 
-    def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: Path, identity: dict[str, Any], part: tuple[int, int] | None = None
+    ) -> None:
         """`identity` is all that a sample depends on. A folder never holds samples of two."""
-        self.folder, path = folder, folder / SETTINGS
+        self.folder, self.part, path = folder, part, folder / SETTINGS
+        self.check_lock: Callable[[], None] = lambda: None
+        self._writer = "{}-of-{}".format(*part or (0, 1))
         if not path.exists() and any((folder / name).exists() for name in (SAMPLES, RESULTS)):
             raise UserError(f"{folder} has results that are not ours; choose another --out")
         before = read_settings(folder) if path.exists() else {}
-        if changed := [key for key, value in identity.items() if before.get(key, value) != value]:
-            raise UserError(
-                f"{folder} holds an evaluation with another {', '.join(changed)}; "
-                "choose another --out"
-            )
-        folder.mkdir(parents=True, exist_ok=True)
-        replace_rows(path, [{"format_version": FORMAT_VERSION} | before | identity])
+        check_identity(folder, before, identity)
+        with writing(path):
+            folder.mkdir(parents=True, exist_ok=True)
+            replace_rows(path, [{"format_version": FORMAT_VERSION} | before | identity])
+
+    def is_own(self, number: int) -> bool:
+        """Whether this piece of work is in this part's share."""
+        own, parts = self.part or (0, 1)
+        return number % parts == own
 
     def rows(self) -> Iterator[Row]:
-        for path in (self.folder / SAMPLES, *self._parts()):
-            yield from read_rows(path)
+        return read_samples(self.folder)
 
-    def add(self, rows: Iterable[Row], part: str = "") -> None:
-        append_rows(self.folder / (f"part-{part}.jsonl" if part else SAMPLES), rows)
+    def add(self, rows: Iterable[Row]) -> None:
+        self._append(f"part-{self._writer}.jsonl" if self.part else SAMPLES, rows)
 
     def join_parts(self) -> None:
-        seen = set(map(key_of, read_rows(self.folder / SAMPLES))) if self._parts() else set()
-        for path in self._parts():
+        parts = sorted(self.folder.glob(PARTS))
+        seen = set(map(key_of, read_rows(self.folder / SAMPLES))) if parts else set()
+        for path in parts:
             new = {key_of(row) for row in read_rows(path)} - seen
             self.add(row for row in read_rows(path) if key_of(row) in new)
             seen |= new
             path.unlink()
 
-    def _parts(self) -> list[Path]:
-        return sorted(self.folder.glob("part-*-of-*.jsonl"))
+    def add_interim(self, name: str, row: Row) -> None:
+        """Interim rows are work that is not a sample yet. Every part sees those of all."""
+        self._append(f"{name}-{self._writer}.jsonl", [row])
+
+    def interim_rows(self, name: str) -> Iterator[Row]:
+        for path in sorted(self.folder.glob(f"{name}-*.jsonl")):
+            yield from read_rows(path)
+
+    def remove_interim(self, name: str) -> None:
+        for path in self.folder.glob(f"{name}-*.jsonl"):
+            path.unlink()
+
+    def _append(self, name: str, rows: Iterable[Row]) -> None:
+        self.check_lock()  # a rewind may have moved the folder, and a new one may have its name
+        with writing(self.folder / name):
+            append_rows(self.folder / name, rows)
+
+
+def writing(path: Path) -> AbstractContextManager[None]:
+    return explaining_full_disk(f"write {path}", UserError)
+
+
+def read_samples(folder: Path) -> Iterator[Row]:
+    for path in (folder / SAMPLES, *sorted(folder.glob(PARTS))):
+        yield from read_rows(path)
 
 
 def read_settings(folder: Path) -> Row:
     settings = next(read_rows(folder / SETTINGS), {})
-    if settings.get("format_version") != FORMAT_VERSION:
+    if settings.get("format_version") not in (1, FORMAT_VERSION):
         raise UserError(
             f"{folder / SETTINGS} is damaged or of a later release; restore it, or upgrade"
         )
-    return {"length_scale": None, "trained_length": None} | settings  # older folders had no scale
+    return settings | {key: None for key in _NEWER_KEYS if key not in settings}
+
+
+def check_identity(folder: Path, before: Row, identity: Row) -> None:
+    if changed := [key for key, value in identity.items() if before.get(key, value) != value]:
+        raise UserError(
+            f"{folder} holds an evaluation with another {', '.join(changed)}; choose another --out"
+        )

@@ -11,7 +11,7 @@ import numpy as np
 from pretrain.config.task_names import HARNESS, parse_task
 from pretrain.runs.rows import Row
 
-from .intervals import Estimate, mean, paired_gain
+from .intervals import Estimate, mean, metric_bounds, paired_gain
 
 _BY_HEAD = ("entropy", "needle_mass", "gate", "off", "landmarks", "reach", "pairs")
 _EXCERPT = 300  # characters
@@ -105,11 +105,19 @@ def _inside(rows: list[Row]) -> Row:
 
 def _of_harness(head: Row, rows: list[Row]) -> Iterator[Row]:
     if "missing" in rows[-1]:
-        yield missing(head["task"], None, head["decoder"], rows[-1]["missing"])
+        yield missing(head["task"], head["length"], head["decoder"], rows[-1]["missing"])
     samples = [row for row in rows if "metrics" not in row]
     counts = {
         "samples": len(samples),
         "longest_prompt": max((x["prompt_tokens"] for x in samples), default=0),
     }
+    # Version 1 did not store how a task generated.
+    generation = rows[-1].get("generation", {})
     for name, values in rows[-1].get("metrics", {}).items():
-        yield head | {"task": f"{HARNESS}:{name}"} | Estimate(*values)._asdict() | counts
+        (task, metric, *_), estimate = name.split("/"), Estimate(*values)
+        estimate = estimate.within(*metric_bounds(metric, estimate.score or 0))
+        # A group has no samples, and names the settings of all its tasks.
+        is_group = all(x["subtask"] != task for x in samples)
+        used = generation if is_group else {k: v for k, v in generation.items() if k == task}
+        details = {"generation": used} if used else {}
+        yield head | {"task": f"{HARNESS}:{name}"} | estimate._asdict() | counts | details

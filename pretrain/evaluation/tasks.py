@@ -2,6 +2,7 @@
 
 import functools
 from pathlib import Path
+from typing import Any
 
 from data_prep.facts import SHORTEST_CONTEXT
 from pretrain.errors import UserError
@@ -19,6 +20,13 @@ _FIXED = {
     "facts": RecallTask(retrieval.fact, SHORTEST_CONTEXT, 1, samples=220, score=scorers.exact),
 }
 _HAYSTACK_WORDS = 1 << 20  # past which it repeats
+# RULER's budgets hold these under a tokenizer of the usual size, but not under one of bytes. The
+# other tasks' budgets hold their answers even then.
+_NAMES = "  QWXZJ, KVPYF, HMUBG, TDRLN and CSEIO"
+_WORDS = "background conference difference experience generation hypothesis investment leadership"
+_LIST = "".join(f" {n}. {x}" for n, x in enumerate(f"{_WORDS} management population".split(), 1))
+_PHRASE = " the first of several treaties that the two governments signed after the war had ended"
+_LONG_ANSWERS = {"vt": _NAMES, "vt_f1": _NAMES, "cwe": _LIST, "qa_1": _PHRASE, "qa_2": _PHRASE}
 
 
 def build_task(name: str, files: dict[str, str]) -> RecallTask:
@@ -33,6 +41,19 @@ def build_task(name: str, files: dict[str, str]) -> RecallTask:
     read = {"qa_1": ruler_qa.squad, "qa_2": ruler_qa.hotpotqa}[name]
     path = Path(files[read.__name__])
     return ruler_qa.qa_task(min(path.iterdir(), default=path) if path.is_dir() else path, read)
+
+
+def with_room_to_answer(name: str, task: RecallTask, tokenizer: Any) -> RecallTask:
+    return task._replace(new_tokens=max(task.new_tokens, _answer_tokens(name, tokenizer)))
+
+
+def needs_longer_budget(name: str, tokenizer: Any) -> bool:
+    usual = _FIXED[name].new_tokens if name in _FIXED else ruler_qa.QA_TOKENS
+    return _answer_tokens(name, tokenizer) > usual
+
+
+def _answer_tokens(name: str, tokenizer: Any) -> int:
+    return len(tokenizer(_LONG_ANSWERS.get(name, ""), add_special_tokens=False)["input_ids"])
 
 
 @functools.lru_cache(maxsize=2)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import matplotlib
 
+from data_prep.errors import explaining_full_disk
 from pretrain.errors import UserError
 from pretrain.report import training
 
@@ -27,5 +28,6 @@ def write_report(paths: Sequence[Path], out: Path) -> Path:
     with matplotlib.rc_context(STYLE):
         for section in (training.overview, training.curves, scores, training.gates, inside):
             section(page, groups)
-    page.write()
+    with explaining_full_disk(f"write {out} and {page.folder}", UserError):
+        page.write()
     return page.folder

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from pretrain.config.run import flattened
-from pretrain.config.task_names import HARNESS
+from pretrain.config.task_names import HARNESS, PROMPT_TASKS
 from pretrain.evaluation.formatting import number, with_interval
 from pretrain.evaluation.intervals import Estimate, over_seeds
 from pretrain.runs.rows import Row
@@ -91,15 +91,14 @@ def _task(page: Page, groups: Sequence[Group], keys: list[Key], meaning: str) ->
         )
     table(_score)
 
-    every = [
-        row
-        for group in groups
-        for run in group.runs
-        for key in keys
-        if (row := run.results.get(key))
-    ]
+    every = [row for group in groups for row in _rows(group, keys)]
     if len({row.get("basis") for row in every}) > 1:
         page.note("Take care: these were not all measured on the same text.")
+    if old := [x.label for x in groups if any(map(_may_be_wrong, _rows(x, keys)))]:
+        page.note(
+            f"Take care: the scores of {', '.join(old)} are from an earlier release, and may need "
+            "correcting. Run that `pretrain eval` again: it redoes only what is wrong."
+        )
     for reason in dict.fromkeys(row["missing"] for row in every if "missing" in row):
         page.note(f"Missing: {reason}.")
     details = {
@@ -152,6 +151,16 @@ def _task(page: Page, groups: Sequence[Group], keys: list[Key], meaning: str) ->
         page.table(["", "prompt", "answers", "output"], examples, "An example")
 
 
+def _rows(group: Group, keys: list[Key]) -> list[Row]:
+    return [row for run in group.runs for key in keys if (row := run.results.get(key))]
+
+
+def _may_be_wrong(row: Row) -> bool:
+    """Results of format version 1 name no version. Those that generate no text were right."""
+    is_text = row["task"] in PROMPT_TASKS or kind_of(row["task"]) == HARNESS
+    return is_text and "format_version" not in row
+
+
 def _by_step(page: Page, groups: Sequence[Group], keys: list[Key], meaning: str) -> None:
     """One run's lengths share a figure. Several runs get one for each length."""
     task, decoders = keys[0][0], list(dict.fromkeys(key[2] for key in keys))
@@ -194,7 +203,8 @@ def _gain(group: Group, key: Key) -> str:
     gains = [row["gain"] for row in group.rows(key) if "gain" in row]
     if not gains:
         return "" if key[2].startswith("greedy") else MISSING
-    return with_interval(over_seeds([Estimate(**gain) for gain in gains])._asdict())
+    most = 1 if kind_of(key[0]) == "salience" else 100
+    return with_interval(over_seeds([Estimate(**gain) for gain in gains], -most, most)._asdict())
 
 
 def _detail(rows: list[Row], name: str) -> str:

@@ -12,9 +12,9 @@ import yaml
 from pretrain.config.run import essentials
 from pretrain.config.task_names import HARNESS, parse_task
 from pretrain.errors import UserError
-from pretrain.evaluation.intervals import Estimate, over_seeds
+from pretrain.evaluation.intervals import Estimate, metric_bounds, over_seeds
 from pretrain.evaluation.store import RESULTS
-from pretrain.runs.evaluations import EVALUATIONS, variant
+from pretrain.runs.evaluations import EVALUATIONS, basis_of, variant
 from pretrain.runs.folder import IDENTITY, SETTINGS, read_record
 from pretrain.runs.metrics import METRICS
 from pretrain.runs.rows import Row, read_rows
@@ -56,9 +56,12 @@ class Group(NamedTuple):
         return run.settings.get("train.seq_len") or next(stated, None)
 
     def rows(self, key: Key) -> list[Row]:
-        """Of the seeds that have this result."""
+        """Of the seeds that have this result. An old score is left out beside a corrected one."""
         found = (run.results.get(key) for run in self.runs)
-        return [row for row in found if row and row["score"] is not None]
+        rows = [row for row in found if row and row["score"] is not None]
+        if any(row.get("corrected") for row in rows):
+            return [row for row in rows if "format_version" in row]
+        return rows
 
     def estimate(self, key: Key) -> Row:
         """The interval is over the samples, or over the seeds where that is wider."""
@@ -66,10 +69,9 @@ class Group(NamedTuple):
         if not rows:
             return dict.fromkeys(Estimate._fields) | {"seeds": 0}
         kind = kind_of(key[0])
-        bounds = (
-            -math.inf if kind == HARNESS else 0,
-            {"recall": 100, "salience": 1}.get(kind, math.inf),
-        )
+        bounds = (float(kind == "perplexity"), {"recall": 100, "salience": 1}.get(kind, math.inf))
+        if kind == HARNESS:
+            bounds = metric_bounds(key[0].split("/")[1], max(row["score"] for row in rows))
         estimates = [Estimate(row["score"], row["low"], row["high"]) for row in rows]
         return over_seeds(estimates, *bounds)._asdict() | {"seeds": len(rows)}
 
@@ -193,9 +195,9 @@ def _history(path: Path) -> dict[int, dict[Key, Row]]:
     if not all({"task", "length", "decoder", "score", "low", "high"} <= row.keys() for row in rows):
         raise UserError(f"{path} was not written by `pretrain eval`; check the path")
     rows.sort(key=lambda row: row.get("step") or 0)
-    bases = {row["task"]: row.get("basis") for row in rows}
+    bases = {row["task"]: basis_of(row) for row in rows}
     history: dict[int, dict[Key, Row]] = {}
-    for row in (row for row in rows if row.get("basis") == bases[row["task"]]):
+    for row in (row for row in rows if basis_of(row) == bases[row["task"]]):
         key = (row["task"], row["length"], variant(row))
         history.setdefault(row.get("step") or 0, {})[key] = row
     return history

@@ -1,5 +1,7 @@
 """`evaluations.jsonl`: the results of evaluating a run, which MLflow and the report read."""
 
+from pretrain.config.evaluation import Sampling
+
 from .rows import Row
 
 EVALUATIONS = "evaluations.jsonl"
@@ -13,4 +15,11 @@ def variant(result: Row) -> str:
         notes.append(f"scale {scale}")
     if length := result.get("trained_length"):
         notes.append(f"from {length}")
+    given = (name for name in Sampling.model_fields if result.get(name) is not None)
+    notes += [f"{name.replace('_', '-')} {result[name]}" for name in given]
     return " ".join([result["decoder"], *notes])
+
+
+def basis_of(result: Row) -> str | None:
+    """Equal for results of a run that can be compared. A corrected score and an old one cannot."""
+    return f"{result['basis']}-corrected" if result.get("corrected") else result.get("basis")

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pretrain.errors import UserError
-from pretrain.runs.evaluations import EVALUATIONS, variant
+from pretrain.runs.evaluations import EVALUATIONS, basis_of, variant
 from pretrain.runs.folder import RunRecord, read_record
 from pretrain.runs.lock import lock_holder
 from pretrain.runs.metrics import METRICS, TIME, end_of_step, parse_row
@@ -197,7 +197,7 @@ def _named_evaluations(run_dir: Path) -> Iterator[tuple[str, Row]]:
     first: dict[str, str | None] = {}
     for row in read_rows(run_dir / EVALUATIONS):
         parts = ("eval", row["task"], variant(row), row["length"])
-        name, basis = "/".join(map(str, filter(None, parts))), row.get("basis")
+        name, basis = "/".join(map(str, filter(None, parts))), basis_of(row)
         is_other = row["score"] is not None and first.setdefault(row["task"], basis) != basis
         yield f"{name}/{basis}" if is_other else name, row
 
