@@ -65,7 +65,7 @@ class CellPlanner:
         tasks = dict.fromkeys(x for task in self._settings.tasks for x in parse_task(task))
         for name, mode in tasks:
             label = task_label(name, mode)
-            lengths: Sequence[int | None] = sorted(set(self._settings.lengths))
+            lengths: list[Any] = sorted(set(self._settings.lengths))
             if harness and name == HARNESS:
                 lengths = harness.lengths(mode, self._settings)
             for length, text in itertools.product(lengths, self._decoders(name, mode)):
@@ -73,7 +73,8 @@ class CellPlanner:
                     decoder = self._usable(text, name)
                     if length:
                         self._check_room(length)
-                    if name == HARNESS or not length:
+                    if harness and name == HARNESS:
+                        harness.check_room(mode, length, self._tokenizer)
                         whole = functools.partial(self._on_harness, harness, mode, length, decoder)
                         yield Benchmark(label, length, text, whole)
                         continue
@@ -84,10 +85,8 @@ class CellPlanner:
                     continue
                 # A batch would share its random numbers, and a sample depends on no other.
                 is_sampled = self._settings.temperature and generates_text(name, mode)
-                size = (
-                    1 if is_sampled or mode == "inside" else self._settings.batch_tokens // length
-                )
-                yield Cell(label, length, text, samples, max(1, size), run)
+                tokens = 0 if is_sampled or mode == "inside" else self._settings.batch_tokens
+                yield Cell(label, length, text, samples, max(1, tokens // length), run)
 
     def _decoders(self, name: str, mode: str) -> list[str]:
         if name == "perplexity" or (mode == "inside" and name != HARNESS):
@@ -109,7 +108,12 @@ class CellPlanner:
         return decoder
 
     def _on_harness(
-        self, harness: Any, task: str, length: int | None, decoder: Decoder, responses: Responses
+        self,
+        harness: Harness,
+        task: str,
+        length: int | None,
+        decoder: Decoder,
+        responses: Responses,
     ) -> Iterator[Row]:
         try:
             yield from harness.run(

@@ -88,7 +88,7 @@ def evaluate(
     rewound = f"{evaluated.run_dir} has been rewound to before step {evaluated.step}"
     if evaluated.is_set_aside:
         raise UserError(f"{rewound}; evaluate its rewound-N folder instead")
-    upgrade(out, identity, evaluated, is_part=part is not None)
+    upgrade(out, identity, evaluated, include_path, is_part=part is not None)
     store = Store(out, identity, part)
     with locked(out) if part is None else contextlib.nullcontext() as lock:
         if lock:

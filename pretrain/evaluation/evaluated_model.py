@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub import try_to_load_from_cache
+from transformers.utils import cached_file
 
 from pretrain.checkpoint.finding import find_checkpoint
 from pretrain.checkpoint.format import MANIFEST
@@ -69,12 +69,7 @@ def load_evaluated_model(
             gate.floor = max(gate.floor, settings.gate_floor)
 
     if not is_folder:  # loading has pointed the cache's `main` at the commit that it took
-        cached = try_to_load_from_cache(source, "config.json")
-        if not isinstance(cached, str):
-            raise UserError(
-                f"cannot tell the revision of {source}; download it, and give its folder"
-            )
-        snapshot = Path(cached).parent
+        snapshot = Path(str(cached_file(source, "config.json", local_files_only=True))).parent
         version = _hub_version(source, snapshot.name)
         return EvaluatedModel(model, tokenizer, source, version, snapshot=snapshot)
     if checkpoint is None:

@@ -1,12 +1,15 @@
 """Standard benchmarks and LongBench, through lm-eval."""
 
+import contextlib
 import logging
 import math
 import random
 import statistics
+import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,9 +26,14 @@ from pretrain.runs.rows import Row
 from .intervals import Estimate, mean, metric_bounds
 from .problems import ImpossibleError
 from .responses import Responses
+from .ruler_needles import NOISE
+from .store import writing
 
 _ROLLING_WINDOW, _RULER_LENGTH = 2048, 4096  # without --lengths
 _GENERATE = "generate_until"
+# These try without end if their prompt does not fit, and ignore signals meanwhile.
+_NEED_ROOM = ("ruler", "longcxt", "ruler_vt", "ruler_cwe", "ruler_fwe")
+_LEAST_LENGTH, _LEAST_BYTES_PER_TOKEN = 1024, 3
 
 
 class Harness:
@@ -52,6 +60,20 @@ class Harness:
             return [*sorted(set(settings.lengths or [_RULER_LENGTH]))]
         return [None]
 
+    def check_room(self, name: str, length: int | None, tokenizer: Any) -> None:
+        tokens = len(tokenizer(NOISE, add_special_tokens=False)["input_ids"])
+        is_short = (length or _RULER_LENGTH) < _LEAST_LENGTH
+        if name in _NEED_ROOM and (is_short or len(NOISE) < _LEAST_BYTES_PER_TOKEN * tokens):
+            raise ImpossibleError(
+                f"lm-eval's {name} needs {_LEAST_LENGTH:,} tokens or more, of at least "
+                f"{_LEAST_BYTES_PER_TOKEN} bytes each on average; use our own, as in --task ruler"
+            )
+
+    def samples_text(self, name: str) -> bool:
+        """Whether the task's own file asks for sampling."""
+        own = (self._manager.task_index[name].cfg or {}).get("generation_kwargs") or {}
+        return own.get("do_sample") is not False and float(own.get("temperature") or 0) > 0
+
     def run(
         self,
         model: Any,
@@ -68,10 +90,11 @@ class Harness:
         loaded = self._load(name, length, tokenizer, settings.seed % 2**32)
         wrapped = _wrap(model, tokenizer, settings, decoder, loaded["tasks"], responses)
         try:
-            found = evaluate(
-                lm=wrapped, task_dict=loaded, limit=settings.samples, bootstrap_iters=1000,
-                apply_chat_template=settings.chat, fewshot_as_multiturn=True,
-            )  # fmt: skip
+            with _explaining(name, OSError, ImportError):  # some metrics are downloaded only now
+                found = evaluate(
+                    lm=wrapped, task_dict=loaded, limit=settings.samples, bootstrap_iters=1000,
+                    apply_chat_template=settings.chat, fewshot_as_multiturn=True,
+                )  # fmt: skip
         except _ShareDoneError:
             return
         except ImpossibleError as error:
@@ -91,38 +114,56 @@ class Harness:
             for subtask, task in loaded["tasks"].items()
             if task.instances[0].request_type == _GENERATE
         }
-        yield {"metrics": dict(_metrics(found)), "generation": generation}
+        yield {"metrics": dict(_metrics(found, length)), "generation": generation}
 
     def _load(self, name: str, length: int | None, tokenizer: Any, seed: int) -> dict[str, Any]:
         """Seeded as `simple_evaluate` does it, which hides the tasks that we need."""
         random.seed(seed)
         np.random.seed(seed)
+        # This module shuffles with a generator of its own, which starts again on import.
+        sys.modules.pop("lm_eval.tasks.ruler.cwe_utils", None)
         with tempfile.TemporaryDirectory() as folder:
             # RULER's tasks load the tokenizer again, and would run any code that it names.
             tokenizer.init_kwargs.pop("auto_map", None)
-            tokenizer.save_pretrained(folder)
+            with writing(Path(folder)):
+                tokenizer.save_pretrained(folder)
             self._metadata.clear()
             self._metadata |= {"tokenizer": folder}
             self._metadata |= {"max_seq_lengths": [length]} if length else {}
             try:
-                loaded = self._manager.load([name])
-            except (OSError, ImportError, LookupError, ValueError) as error:
-                if getattr(error, "errno", None) in NO_ROOM:
-                    raise
-                cause = next((x.strip() for x in str(error).splitlines() if x.strip("* ")), "")
-                if length and isinstance(error, ValueError):
-                    raise ImpossibleError(f"{name} at {length:,} tokens: {cause}") from None
-                needs_files = isinstance(error, OSError) or type(error) is LookupError  # NLTK's
-                advice = "it may need the internet" if needs_files else "check the task's files"
-                if isinstance(error, ImportError):
-                    advice = "install what it names"
-                raise UserError(f"lm-eval cannot load {name} ({cause}); {advice}") from None
+                with _explaining(name, OSError, ImportError, LookupError):
+                    loaded = self._manager.load([name])
+            except ValueError as error:
+                if length:  # RULER's way to say that no prompt fits
+                    raise ImpossibleError(f"{name}: {_cause(error)}") from None
+                raise UserError(f"lm-eval cannot load {name} ({_cause(error)})") from None
         for subtask, task in loaded["tasks"].items():
-            if task.UNSAFE_CODE:
+            if task.config.unsafe_code:
                 raise UserError(f"{subtask} runs code that the model writes; use lm-eval itself")
             task.set_config("num_fewshot", task.get_config("num_fewshot") or 0)
             task.set_fewshot_seed(seed)
         return loaded
+
+
+@contextlib.contextmanager
+def _explaining(name: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Also keeps what tasks print out of the table of results."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except kinds as error:
+        if getattr(error, "errno", None) in NO_ROOM:
+            raise
+        advice = "it may need the internet"  # for a data set, or for NLTK's sentence splitter
+        if isinstance(error, ImportError):
+            advice = "install what it names"
+        elif isinstance(error, KeyError | IndexError):
+            advice = "check the task's file"
+        raise UserError(f"lm-eval cannot load {name} ({_cause(error)}); {advice}") from None
+
+
+def _cause(error: Exception) -> str:
+    return next((x.strip() for x in str(error).splitlines() if x.strip("* ")), "")
 
 
 class _ShareDoneError(Exception):
@@ -193,7 +234,7 @@ def _generation(own: dict[str, Any], settings: EvaluationConfig) -> dict[str, An
     return with_sampling(own | unused | {"do_sample": False} | settings.sampling())
 
 
-def _metrics(found: dict[str, Any]) -> Iterator[tuple[str, Estimate]]:
+def _metrics(found: dict[str, Any], length: int | None) -> Iterator[tuple[str, Estimate]]:
     for task, values in found["results"].items():
         for key, value in values.items():
             metric, comma, kept = key.partition(",")
@@ -202,7 +243,9 @@ def _metrics(found: dict[str, Any]) -> Iterator[tuple[str, Estimate]]:
             if metric.isdigit() and value == -1:  # RULER's mark for a length that it did not run
                 continue
             each = [x.get(metric) for x in found["samples"].get(task, ()) if x["filter"] == kept]
-            name = f"{task}/{metric}{'' if kept == 'none' else f'/{kept}'}"
+            # RULER names its metric after the length. One name makes the lengths one curve.
+            shown = "score" if metric == str(length) else metric
+            name = f"{task}/{shown}{'' if kept == 'none' else f'/{kept}'}"
             yield name, _estimate(metric, value, values.get(f"{metric}_stderr,{kept}"), each)
 
 

@@ -26,8 +26,9 @@ def publish(run_dir: Path, results: list[Row]) -> None:
             path, now = run_dir / EVALUATIONS, {TIME: round(time.time(), 3)}
             latest = {_place(row): row | now for row in read_rows(path)}
             append_rows(path, (x | now for x in results if latest.get(_place(x)) != x | now))
-        except OSError as error:
-            print(f"The results are not added to {run_dir}: {error.strerror}.", file=sys.stderr)
+        except (OSError, UserError) as error:
+            cause = f"{error.strerror}." if isinstance(error, OSError) else error
+            print(f"The results are not added to {run_dir}: {cause}", file=sys.stderr)
             return
         try:
             _upload(run_dir)

@@ -20,12 +20,14 @@ _FIXED = {
     "facts": RecallTask(retrieval.fact, SHORTEST_CONTEXT, 1, samples=220, score=scorers.exact),
 }
 _HAYSTACK_WORDS = 1 << 20  # past which it repeats
-# RULER's budgets hold these under a tokenizer of the usual size, but not under one of bytes. The
-# other tasks' budgets hold their answers even then.
+# Long right answers. RULER's budgets hold these under a tokenizer of the usual size, but not under
+# one of bytes. The other tasks' budgets hold their answers even then.
 _NAMES = "  QWXZJ, KVPYF, HMUBG, TDRLN and CSEIO"
-_WORDS = "background conference difference experience generation hypothesis investment leadership"
-_LIST = "".join(f" {n}. {x}" for n, x in enumerate(f"{_WORDS} management population".split(), 1))
-_PHRASE = " the first of several treaties that the two governments signed after the war had ended"
+_LIST = "".join(f" {n}. cross-contamination" for n in range(1, 11))  # the longest word of `cwe`
+_PHRASE = (
+    " the first of several international agreements that the two governments signed after the war "
+    "had ended, and which their parliaments accepted later"
+)
 _LONG_ANSWERS = {"vt": _NAMES, "vt_f1": _NAMES, "cwe": _LIST, "qa_1": _PHRASE, "qa_2": _PHRASE}
 
 
@@ -44,10 +46,13 @@ def build_task(name: str, files: dict[str, str]) -> RecallTask:
 
 
 def with_room_to_answer(name: str, task: RecallTask, tokenizer: Any) -> RecallTask:
+    """The task, with RULER's budget of new tokens raised where the tokenizer needs more."""
     return task._replace(new_tokens=max(task.new_tokens, _answer_tokens(name, tokenizer)))
 
 
 def needs_longer_budget(name: str, tokenizer: Any) -> bool:
+    if name not in _LONG_ANSWERS:
+        return False
     usual = _FIXED[name].new_tokens if name in _FIXED else ruler_qa.QA_TOKENS
     return _answer_tokens(name, tokenizer) > usual
 

@@ -1,28 +1,32 @@
 """Bring an evaluation's folder of format version 1 up to date, keeping every sample that is right.
 
-Version 1 generated with all of the model's generation_config.json, gave each task RULER's budget
-under any tokenizer, averaged over a question's alternative answers, and might not know which
-revision of a Hub model it had.
+Version 1 generated with all of the model's generation_config.json, sampled among only 50 tokens,
+gave each task RULER's budget under any tokenizer, averaged over a question's alternative answers,
+and might not know which revision of a Hub model it had.
 """
 
 import re
 import shutil
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 from data_prep.atomic import atomic_path
 from pretrain.config.task_names import HARNESS, generates_text, parse_task
 from pretrain.decoding.plain import SPECIAL_TOKENS
+from pretrain.errors import UserError
 from pretrain.runs.lock import locked, locked_in_turn
 from pretrain.runs.rows import Row, replace_rows
 
 from . import store
 from .evaluated_model import EvaluatedModel
+from .harness import Harness
 from .scorers import any_substring
 from .tasks import needs_longer_budget
 
 ASIDE = "version-1"
+_Faults = dict[tuple[str, str], str]  # what is wrong, by task and decoder
 _WITHOUT_EFFECT = {  # keys of generation_config.json that changed no score
     *SPECIAL_TOKENS,
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "max_length"),
@@ -36,13 +40,15 @@ _LIKELIHOODS = re.compile(r"(\(\S+, (True|False)\)\n?)+|-\d+\.\d+")  # as the ha
 
 def is_corrected(row: Row, evaluated: EvaluatedModel) -> bool:
     """Whether version 1 would have given this result another score."""
-    ((name, mode),) = parse_task(row["task"])
-    if name == HARNESS:
-        return "generation" in row and bool(_model_settings(evaluated, name))
-    return generates_text(name, mode) and (name == "qa_1" or bool(_fault(evaluated, name)))
+    if row["task"] == "qa_1" or any(x["do_sample"] for x in row.get("generation", {}).values()):
+        return True
+    is_text = "generation" in row or _generates(row["task"], row["decoder"])
+    return is_text and bool(_fault(evaluated, row["task"]))
 
 
-def upgrade(folder: Path, identity: Row, evaluated: EvaluatedModel, is_part: bool) -> None:
+def upgrade(
+    folder: Path, identity: Row, evaluated: EvaluatedModel, include_path: str | None, is_part: bool
+) -> None:
     """A kill loses nothing: the old files are copied first, and the version changes last."""
     path, aside = folder / store.SETTINGS, folder / ASIDE
     if not path.exists() or store.read_settings(folder)["format_version"] != 1:
@@ -56,7 +62,7 @@ def upgrade(folder: Path, identity: Row, evaluated: EvaluatedModel, is_part: boo
         store.check_identity(folder, before, identity)
         source = aside if aside.exists() else folder
         is_doubtful = is_unpinned and not evaluated.was_only_revision(source / store.SETTINGS)
-        faults, rescored = _affected(source, evaluated, is_doubtful)
+        faults, rescored = _affected(source, evaluated, include_path, is_doubtful)
         with store.writing(folder):
             if faults or rescored:
                 _set_aside(folder)
@@ -74,33 +80,48 @@ def upgrade(folder: Path, identity: Row, evaluated: EvaluatedModel, is_part: boo
 
 
 def _affected(
-    folder: Path, evaluated: EvaluatedModel, is_doubtful: bool
-) -> tuple[dict[tuple[str, str], str], bool]:
-    """What is wrong with each task and decoder, and whether any right output has a wrong score."""
-    generated: dict[tuple[str, str], bool] = {}
-    misscored = set()
+    folder: Path, evaluated: EvaluatedModel, include_path: str | None, is_doubtful: bool
+) -> tuple[_Faults, bool]:
+    """The faults, and whether any right output has a wrong score."""
+    cells, misscored = {}, set()
+    subtasks = defaultdict(set)  # of lm-eval, that generated text
     for row in store.read_samples(folder):
-        ((name, mode),), key = parse_task(row["task"]), (row["task"], row["decoder"])
-        is_text = generates_text(name, mode) or row["decoder"].startswith("rephrase")
-        if name == HARNESS:
-            is_text = "output" in row and not _LIKELIHOODS.fullmatch(row["output"])
-        generated[key] = generated.get(key, False) or is_text
+        key = (row["task"], row["decoder"])
+        cells[key] = _generates(*key)
+        if "subtask" in row and not _LIKELIHOODS.fullmatch(row["output"]):
+            subtasks[key].add(row["subtask"])
         if _rescored(row) != row:
             misscored.add(key)
+    sampled = _sampled(set().union(*subtasks.values()), include_path)
     faults = {}
-    for key, is_text in generated.items():
-        ((name, mode),) = parse_task(key[0])
+    for key, is_text in cells.items():
         if is_doubtful:
             faults[key] = f"it may be of another revision of {evaluated.name}"
-        elif is_text and (fault := _fault(evaluated, name, mode)):
+        elif (is_text or subtasks[key]) and (fault := _fault(evaluated, key[0])):
             faults[key] = fault
+        elif subtasks[key] & sampled:
+            faults[key] = "it may have sampled among only the best 50 tokens"
     return faults, bool(misscored - faults.keys())
 
 
-def _fault(evaluated: EvaluatedModel, name: str, mode: str = "") -> str:
-    if settings := _model_settings(evaluated, name):
+def _generates(task: str, decoder: str) -> bool:
+    """For a task of our own. `rephrase` generates before any kind of scoring."""
+    return generates_text(*parse_task(task)[0]) or decoder.startswith("rephrase")
+
+
+def _sampled(subtasks: set[str], include_path: str | None) -> set[str]:
+    try:
+        harness = Harness(sorted(subtasks), include_path) if subtasks else None
+    except UserError:  # their files are not at hand, so any of them may have
+        return subtasks
+    return {name for name in subtasks if harness and harness.samples_text(name)}
+
+
+def _fault(evaluated: EvaluatedModel, task: str) -> str:
+    """Of a task that generates text."""
+    if settings := _model_settings(evaluated, parse_task(task)[0][0]):
         return f"it took {', '.join(settings)} from the model's generation_config.json"
-    if not mode and needs_longer_budget(name, evaluated.tokenizer):
+    if needs_longer_budget(task, evaluated.tokenizer):
         return "a right answer may not have had enough tokens"
     return ""
 
@@ -123,7 +144,7 @@ def _set_aside(folder: Path) -> None:
             shutil.copy2(path, draft)
 
 
-def _kept(folder: Path, faults: dict[tuple[str, str], str]) -> Iterator[Row]:
+def _kept(folder: Path, faults: _Faults) -> Iterator[Row]:
     seen = set()
     for row in store.read_samples(folder):
         if (row["task"], row["decoder"]) not in faults and store.key_of(row) not in seen:

@@ -202,7 +202,7 @@ def _score(group: Group, key: Key) -> str:
 def _gain(group: Group, key: Key) -> str:
     gains = [row["gain"] for row in group.rows(key) if "gain" in row]
     if not gains:
-        return "" if key[2].startswith("greedy") else MISSING
+        return "" if key[2].startswith(("greedy", "sampled")) else MISSING
     most = 1 if kind_of(key[0]) == "salience" else 100
     return with_interval(over_seeds([Estimate(**gain) for gain in gains], -most, most)._asdict())
 

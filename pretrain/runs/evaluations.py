@@ -17,7 +17,8 @@ def variant(result: Row) -> str:
         notes.append(f"from {length}")
     given = (name for name in Sampling.model_fields if result.get(name) is not None)
     notes += [f"{name.replace('_', '-')} {result[name]}" for name in given]
-    return " ".join([result["decoder"], *notes])
+    is_sampled = result["decoder"] == "greedy" and result.get("temperature")
+    return " ".join(["sampled" if is_sampled else result["decoder"], *notes])
 
 
 def basis_of(result: Row) -> str | None:
