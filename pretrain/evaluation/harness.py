@@ -9,13 +9,12 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from data_prep.errors import NO_ROOM
+from data_prep.errors import NO_ROOM, failed_write
 from pretrain.config.evaluation import LONGEST, EvaluationConfig
 from pretrain.decoding.batch import left_padded
 from pretrain.decoding.decoder import Decoder
@@ -27,7 +26,6 @@ from .intervals import Estimate, mean, metric_bounds
 from .problems import ImpossibleError
 from .responses import Responses
 from .ruler_needles import NOISE
-from .store import writing
 
 _ROLLING_WINDOW, _RULER_LENGTH = 2048, 4096  # without --lengths
 _GENERATE = "generate_until"
@@ -125,8 +123,12 @@ class Harness:
         with tempfile.TemporaryDirectory() as folder:
             # RULER's tasks load the tokenizer again, and would run any code that it names.
             tokenizer.init_kwargs.pop("auto_map", None)
-            with writing(Path(folder)):
+            try:
                 tokenizer.save_pretrained(folder)
+            except Exception as error:  # which is all that tokenizers raises for a full disk
+                raise UserError(
+                    f"cannot write {folder}: {error}. Make room there, or set TMPDIR."
+                ) from None
             self._metadata.clear()
             self._metadata |= {"tokenizer": folder}
             self._metadata |= {"max_seq_lengths": [length]} if length else {}
@@ -148,21 +150,26 @@ class Harness:
 @contextlib.contextmanager
 def _explaining(name: str, *kinds: type[Exception]) -> Iterator[None]:
     """Also keeps what tasks print out of the table of results."""
+    from datasets import config, exceptions
+
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield
-    except kinds as error:
-        if getattr(error, "errno", None) in NO_ROOM:
-            raise
+    except (*kinds, exceptions.DatasetGenerationError) as outer:
+        is_wrapped = isinstance(outer, exceptions.DatasetGenerationError)
+        error = (outer.__cause__ or outer) if is_wrapped else outer
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
+            action = f"write {error.filename or config.HF_DATASETS_CACHE}"
+            raise UserError(failed_write(error, action, "set HF_HOME")) from None
         advice = "it may need the internet"  # for a data set, or for NLTK's sentence splitter
         if isinstance(error, ImportError):
             advice = "install what it names"
-        elif isinstance(error, KeyError | IndexError):
-            advice = "check the task's file"
+        elif is_wrapped or isinstance(error, KeyError | IndexError):
+            advice = "check the task's files"
         raise UserError(f"lm-eval cannot load {name} ({_cause(error)}); {advice}") from None
 
 
-def _cause(error: Exception) -> str:
+def _cause(error: BaseException) -> str:
     return next((x.strip() for x in str(error).splitlines() if x.strip("* ")), "")
 
 

@@ -1,9 +1,13 @@
 """`pretrain eval`, against the same sums done by hand on whole logits."""
 
+import hashlib
 import json
 import math
+import resource
+import shutil
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 
@@ -54,7 +58,9 @@ def test_likelihood_salience_and_generation_with_and_without_pcd(saved, tmp_path
     model = build("llama", max_position_embeddings=64)
     options = ["--task=needle,needle:likelihood,salience", "--lengths=400", "--samples=3"]
     options += ["--decoder=greedy", "--decoder=pcd:gamma=257/30"]
-    results, samples = run(saved("llama", max_position_embeddings=64), tmp_path, *options)
+    folder = saved("llama", max_position_embeddings=64)
+    Path(folder, "generation_config.json").write_text('{"repetition_penalty": 2.0}')
+    results, samples = run(folder, tmp_path, *options)
     assert (len(results), len(samples)) == (9, 27)
     for row in samples:
         decoder = PCD(beta=0) if row["decoder"] == "greedy" else PCD(gamma=int(row["decoder"][10:]))
@@ -80,13 +86,14 @@ def test_likelihood_salience_and_generation_with_and_without_pcd(saved, tmp_path
     assert results[0]["by_depth"] == {"0.0": 0, "0.5": 0, "1.0": 0}
 
 
-def test_parts_kills_and_batch_sizes_change_nothing(saved, tmp_path, capsys):
-    model, options = saved("rope+gape"), ["--task=needle,kv", "--lengths=400,512", "--samples=5"]
+@pytest.mark.parametrize("line", ["--task=needle,kv", "--task=needle --temperature=1 --top-p=0.9"])
+def test_parts_kills_and_batch_sizes_change_nothing(saved, tmp_path, capsys, line):
+    model, options = saved("rope+gape"), [*line.split(), "--lengths=400,512", "--samples=5"]
     expected = run(model, tmp_path / "whole", *options, "--batch-tokens=1")
     run(model, tmp_path / "parts", *options, "--part=1/3")
     (part,) = tmp_path.glob("parts/part-*")
     part.write_bytes(part.read_bytes()[:-40])
-    run(model, tmp_path / "parts", *options[:2], "--samples=2")
+    run(model, tmp_path / "parts", *options, "--samples=2")
     results, samples = run(model, tmp_path / "parts", *options)
     assert results == expected[0]
     assert sorted(map(json.dumps, samples)) == sorted(map(json.dumps, expected[1]))
@@ -179,6 +186,9 @@ def test_no_tensor_is_quadratic_in_the_length(kind):
         ("llama", "--task=perplexity --lengths=64k --corpus={texts}", "the longest has 6,0"),
         ("llama", "--task=qa_1 --lengths=1k --squad={texts}/abc.py", "--squad: cannot read"),
         ("nope", "--task=kv --lengths=1k --decoder=pcd", "nothing to contrast"),
+        ("llama", "--task=kv --lengths=1k --top-k=5", "give a temperature above 0"),
+        ("llama", "--task=kv --lengths=1k --temperature=1 --top-p=2", "--top-p is '2'"),
+        ("llama", "--task=salience --lengths=1k --temperature=1", "no task generates text"),
         ("gpt2", "--task=kv --lengths=2k", "has 1,024 positions"),
     ],
 )
@@ -190,45 +200,52 @@ def test_what_cannot_be_run_is_refused_before_any_work(
     assert not (tmp_path / "out").exists()
 
 
-def test_the_real_harness_on_a_local_task_cuts_nothing_and_decodes_with_pcd(
-    saved, tmp_path, monkeypatch
-):
-    import datasets
+def test_an_updated_hub_model_needs_another_folder(saved, tmp_path, monkeypatch, capsys):
+    """The cache is laid out as a download leaves it."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    repository, options = tmp_path / "models--me--mine", ["--task=needle", "--lengths=200"]
+    (repository / "refs").mkdir(parents=True)
 
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    prompts = ["The key is 47. " + "filler " * 400, "short"]
-    (tmp_path / "rows.jsonl").write_text(
-        "".join(json.dumps({"q": x, "a": "47"}) + "\n" for x in prompts)
-    )
-    (tmp_path / "mine.yaml").write_text(
-        "task: mine\ndataset_path: json\n"
-        f"dataset_kwargs: {{data_files: {{test: {tmp_path}/rows.jsonl}}}}\n"
-        "test_split: test\noutput_type: generate_until\ndoc_to_text: q\ndoc_to_target: a\n"
-        "generation_kwargs: {until: [zzz], max_gen_toks: 6}\n"
-        "metric_list: [{metric: exact_match, aggregation: mean, higher_is_better: true}]\n"
-    )
-    options = [
-        "--task=lm-eval:mine",
-        f"--include-path={tmp_path}",
-        "--decoder=greedy",
-        "--decoder=pcd",
-    ]
-    model = saved("llama", max_position_embeddings=64)
-    results, samples = run(model, tmp_path / "out", *options)
-    assert [(x["task"], x["score"], x["longest_prompt"]) for x in results] == [
-        ("lm-eval:mine/exact_match", 0, 2815)
-    ] * 2
-    outputs = [row["output"] for row in samples if "output" in row]
-    llama = build("llama", max_position_embeddings=64)
-    new = (
-        PCD(beta=beta).generate(llama, ids(x), max_new_tokens=6)[0, -6:]
-        for beta in (0, 2.5)
-        for x in prompts
-    )
-    assert outputs == [byte_tokenizer().decode(x, skip_special_tokens=True) for x in new]
-    assert outputs[:2] != outputs[2:]
-    assert run(model, tmp_path / "out", *options) == [results, samples]
+    def download(commit):
+        shutil.copytree(saved("llama"), repository / "snapshots" / commit)
+        (repository / "refs/main").write_text(commit)
+
+    def as_released(out):
+        """Version 1 under transformers 5.27, which did not give it the commit."""
+        path, model = out / "evaluation.json", ascii(("me/mine", None)).encode()
+        old = {"format_version": 1, "model": hashlib.sha256(model).hexdigest()[:16]}
+        path.write_text(json.dumps(json.loads(path.read_text()) | old))
+
+    download("a" * 40)
+    (result,), _ = run("me/mine", tmp_path / "out", *options, "--samples=2")
+    assert result["revision"] == "a" * 40
+    as_released(tmp_path / "out")
+    assert len(run("me/mine", tmp_path / "out", *options, "--samples=1")[1]) == 2
+    download("b" * 40)
+    run("me/mine", tmp_path / "out", *options, "--samples=1", status=2)
+    assert "with another model" in capsys.readouterr().err
+    as_released(tmp_path / "out")
+    assert len(run("me/mine", tmp_path / "out", *options, "--samples=1")[1]) == 1
+    assert "it may be of another revision" in capsys.readouterr().err
+
+
+def test_a_full_disk_names_the_file_and_loses_nothing(saved, tmp_path, capsys):
+    model, options = saved("llama"), ["--task=needle:likelihood", "--lengths=400", "--samples=9"]
+    expected = run(model, tmp_path / "whole", *options)
+    report = ["report", f"{tmp_path}/whole", f"--out={tmp_path}/report.html"]
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        for size, name in ((10, "evaluation.json"), (2000, "samples.jsonl")):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+            run(model, tmp_path / "out", *options, status=2)
+            assert f"write {tmp_path}/out/{name}: File too large" in capsys.readouterr().err
+        assert main(report) == 2
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert f"cannot write {tmp_path}/report.html" in capsys.readouterr().err
+    assert not (tmp_path / "report.html").exists()
+    assert run(model, tmp_path / "out", *options)[1] == pytest.approx(expected[1])
 
 
 def test_a_folder_takes_more_work_but_not_an_edited_model(saved, texts, tmp_path, capsys):

@@ -16,13 +16,13 @@ from data_prep import facts
 from pretrain.config.task_names import PROMPT_TASKS
 from pretrain.evaluation import intervals, ruler_needles, scorers
 from pretrain.evaluation.problems import ImpossibleError, PromptBuilder
-from pretrain.evaluation.tasks import build_task
+from pretrain.evaluation.tasks import build_task, with_room_to_answer
 from tests.pretrain.decoding.tiny import byte_tokenizer
 
 
 @pytest.mark.parametrize("name", [name for name in PROMPT_TASKS if name != "facts"])
 def test_an_oracle_scores_100_and_a_blind_guess_0_at_the_length_asked(files, name):
-    task = build_task(name, files)
+    task = with_room_to_answer(name, build_task(name, files), byte_tokenizer())
     builder = PromptBuilder(name, task, 6000, byte_tokenizer(), chat=False, seed=0)
     problems = [builder.build(index) for index in range(12)]
     guesses = []
@@ -31,7 +31,8 @@ def test_an_oracle_scores_100_and_a_blind_guess_0_at_the_length_asked(files, nam
         assert 0.9 * 6000 < len(prompt.tokens) + task.new_tokens <= 6000
         assert bytes(prompt.tokens[prompt.question :]).decode() == problem.question + problem.lead
         assert all(text in problem.context for text in (*problem.answers, problem.needle))
-        assert task.score(problem.target, problem.answers) == 100
+        # `vt`'s solved example has two spaces before its answer.
+        assert task.score(f" {problem.target}"[: task.new_tokens], problem.answers) == 100
         guesses.append(task.score(other.target, problem.answers))
     assert sum(guesses) / 12 < 2
     assert PromptBuilder(name, task, 6000, byte_tokenizer(), False, 0).build(11) == problems[11]
@@ -181,6 +182,19 @@ def test_scores_are_lm_evals(theirs, output, answers):
         assert scorers.substring_recall(output, answers) == pytest.approx(100 * expected)
     expected = process_results_kv({"answer": answers[:1]}, [output])["score"]
     assert scorers.whole_word(output, answers[:1]) == 100 * expected
+
+
+@pytest.mark.parametrize("name", ["qa_1", "qa_2"])
+def test_a_question_takes_any_one_of_its_answers_as_in_nvidias_ruler(files, name):
+    answers, score = ["in the 10th century", "10th century", "911"], build_task(name, files).score
+    assert [score(x, answers) for x in ("The 10th Century.", "911", "In the 10th")] == [100, 100, 0]
+
+
+def test_the_longest_list_of_common_words_fits_its_budget_in_bytes():
+    longest = sorted(ruler_needles.words("noun", "adjective", "verb"), key=len)[-10:]
+    answer = "".join(f" {n}. {word}" for n, word in enumerate(longest, 1))
+    budget = with_room_to_answer("cwe", build_task("cwe", {}), byte_tokenizer()).new_tokens
+    assert 120 < len(answer.encode()) <= budget
 
 
 def test_f1_counts_wrong_names():
