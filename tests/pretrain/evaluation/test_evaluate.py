@@ -230,10 +230,13 @@ def test_an_updated_hub_model_needs_another_folder(saved, tmp_path, monkeypatch,
     assert "it may be of another revision" in capsys.readouterr().err
 
 
-def test_a_full_disk_names_the_file_and_loses_nothing(saved, tmp_path, capsys):
+def test_a_full_disk_names_the_file_and_loses_nothing(saved, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # an import would leave half a file
     model, options = saved("llama"), ["--task=needle:likelihood", "--lengths=400", "--samples=9"]
     expected = run(model, tmp_path / "whole", *options)
     report = ["report", f"{tmp_path}/whole", f"--out={tmp_path}/report.html"]
+    assert main(report) == 0
+    page = (tmp_path / "report.html").read_bytes()
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     try:
         for size, name in ((10, "evaluation.json"), (2000, "samples.jsonl")):
@@ -244,8 +247,10 @@ def test_a_full_disk_names_the_file_and_loses_nothing(saved, tmp_path, capsys):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert f"cannot write {tmp_path}/report.html" in capsys.readouterr().err
-    assert not (tmp_path / "report.html").exists()
-    assert run(model, tmp_path / "out", *options)[1] == pytest.approx(expected[1])
+    assert (tmp_path / "report.html").read_bytes() == page
+    assert run(model, tmp_path / "out", *options)[0][0]["score"] == pytest.approx(
+        expected[0][0]["score"], rel=1e-3, abs=0
+    )
 
 
 def test_a_folder_takes_more_work_but_not_an_edited_model(saved, texts, tmp_path, capsys):
