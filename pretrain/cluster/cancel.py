@@ -9,8 +9,14 @@ from .record import Submission, owner_key, runs_in
 
 def cancel(folder: Path) -> list[commands.Queued]:
     """`folder` is a run or a sweep. A preparation goes on while any other job waits for it."""
-    runs, queue = runs_in(folder), commands.queue()
-    keys = tuple(map(owner_key, runs))
+    clusters: dict[str | None, list[Path]] = {}
+    for run in runs_in(folder):
+        clusters.setdefault(Submission.load(run).cluster, []).append(run)
+    return [job for cluster, runs in clusters.items() for job in _cancel(runs, cluster)]
+
+
+def _cancel(runs: list[Path], cluster: str | None) -> list[commands.Queued]:
+    keys, queue = tuple(map(owner_key, runs)), commands.queue(cluster)
     recorded = {(x.job_id, x.name) for run in runs for x in Submission.load(run).stages}
     own = {job.id for job in queue if job.name.endswith(keys)}
     shared = {job.id for job in queue if (job.id, job.name) in recorded} - own
@@ -18,5 +24,5 @@ def cancel(folder: Path) -> list[commands.Queued]:
         n for job in queue if job.id not in own | shared for n in job.waits_for
     }:
         shared -= wanted
-    commands.cancel(sorted(own | shared, reverse=True))
+    commands.cancel(sorted(own | shared, reverse=True), cluster)
     return list({job.id: job for job in sorted(queue) if job.id in own | shared}.values())

@@ -11,11 +11,6 @@ from .record import owner_key
 from .site import SiteProfile
 from .stages import Stage
 
-# A container need not have scontrol, so rank 0's address is looked up outside it.
-_FIND_RANK_0 = (
-    'first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)',
-    "export MASTER_ADDR=$(scontrol show node \"$first_node\" | grep -oP 'NodeAddr=\\K\\S+')",
-)
 # Compilers lock their caches, and many nodes on one shared folder would wait or collide.
 _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH", "MPLCONFIGDIR")
 
@@ -60,8 +55,9 @@ def slurm_job(
             *(["--nodes=1", "--ntasks=1"] if on_cpus else _placement(site, tasks)),
             *(site.cpu.options if on_cpus else site.options),
         ],
+        cluster=site.cluster,
         array=stage.parts if stage.parts > 1 else None,
-        setup=[*(_FIND_RANK_0 if tasks > 1 else ()), *site.setup],
+        setup=site.setup,
         environment=environment | site.environment,
         container=container,
         archive=archive,

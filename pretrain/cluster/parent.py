@@ -59,19 +59,19 @@ def awaited_parent(config: Config) -> Planned | None:
     return parent
 
 
-def parent_job(config: Config) -> int | None:
+def parent_job(config: Config, cluster: str | None) -> int | None:
     """The job that the training must wait for. It asks Slurm only if there should be one."""
     if not (parent := awaited_parent(config)):
         return None
     step = config.init.step or parent.config.train.last_step
-    for job in commands.settled_queue((owner_key(parent.path),)):
+    for job in commands.settled_queue((owner_key(parent.path),), cluster):
         if job.name.startswith("train-"):
             return job.id
     if checkpoint_path(parent.path, step).exists():  # it has just ended
         return None
     raise UserError(
         f"init_from: {parent.path} has no step {step}, and no job in the queue; submit that run "
-        "first, or give another init.step"
+        "first, to the same cluster, or give another init.step"
     )
 
 

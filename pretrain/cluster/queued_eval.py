@@ -19,7 +19,7 @@ from .site import SiteProfile
 from .stage_settings import EvalCommand
 from .stages import check_evaluation_inputs, scoring_stages, stage_files
 from .staging import with_resolved_files
-from .submit import Outcome, check_jobs, write_scripts
+from .submit import Outcome, check_jobs, check_other_cluster, write_scripts
 
 
 class QueuedEval:
@@ -27,7 +27,7 @@ class QueuedEval:
 
     def __init__(self, work: EvalCommand, site: SiteProfile) -> None:
         work, folders = _for_any_folder(work, site)
-        self.out, self._folder = work.out, work.out / FOLDER
+        self.out, self._folder, self._cluster = work.out, work.out / FOLDER, site.cluster
         if (self.out / IDENTITY).exists():
             raise UserError(f"--out {self.out} is a run; give the evaluation a folder of its own")
         self.stages = scoring_stages(work, self.out, site)
@@ -43,13 +43,14 @@ class QueuedEval:
 
     def submit(self) -> list[Outcome]:
         check_jobs(self.jobs)
-        if live := commands.settled_queue((owner_key(self.out),)):
+        if live := commands.settled_queue((owner_key(self.out),), self._cluster):
             raise UserError(
                 f"job {live[0].id} is queued for {self.out}; wait for it, or end it with "
                 "`pretrain cancel`"
             )
+        check_other_cluster(self.out, self._cluster, [])
         self.write_scripts()
-        record, outcomes, ids = Submission(), [], list[int]()
+        record, outcomes, ids = Submission(cluster=self._cluster), [], list[int]()
         try:
             for stage in self.stages:
                 job = self.jobs[stage.label]
@@ -60,7 +61,7 @@ class QueuedEval:
                 )
                 outcomes.append(Outcome(stage.label, "queued", job_id, job.log(job_id)))
         except BaseException:
-            commands.cancel(ids)
+            commands.cancel(ids, self._cluster)
             raise
         record.save(self.out)
         return outcomes

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -27,6 +28,7 @@ class Submission(BaseModel):
     format_version: Literal[1] = 1
     frozen: str = ""
     """A digest of the config that the jobs run, and the flags of the training."""
+    cluster: str | None = None
     last_step: int = 0
     behind: Path | None = None
     """The run whose end it was queued to wait for."""
@@ -36,11 +38,16 @@ class Submission(BaseModel):
     def load(cls, run_dir: Path) -> "Submission":
         path = run_dir / FOLDER / "jobs.json"
         try:
-            return cls.model_validate_json(path.read_bytes()) if path.exists() else cls()
+            record = cls.model_validate_json(path.read_bytes()) if path.exists() else cls()
         except ValidationError:
             raise UserError(
                 f"{path} is damaged, or of a later release; remove it, and submit again"
             ) from None
+        if "cluster" not in record.model_fields_set:  # queued by hand, or by an older release
+            scripts = "".join(x.read_text(errors="replace") for x in path.parent.glob("*.sbatch"))
+            if named := re.search(r"^#SBATCH --clusters?=(.+)", scripts, re.MULTILINE):
+                record.cluster = named[1]
+        return record
 
     def save(self, run_dir: Path) -> None:
         with atomic_file(run_dir / FOLDER / "jobs.json") as file:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -33,6 +34,16 @@ def _memory(text: str) -> str:
     if not re.fullmatch(r"\d+[KMGT]?B?", text, re.IGNORECASE):
         raise ValueError("should be a whole number and a unit, such as 64G")
     return text.upper().removesuffix("B")
+
+
+def _is_one(clusters: str) -> bool:
+    return clusters.lower() not in ("", "all") and "," not in clusters
+
+
+def _one_cluster(text: str) -> str:
+    if not _is_one(text):
+        raise ValueError("should name one cluster, since a job cannot wait for one on another")
+    return text
 
 
 def _program(text: str) -> str:
@@ -77,6 +88,8 @@ class CpuProfile(Section):
 
 
 class SiteProfile(Section):
+    cluster: Annotated[str, AfterValidator(_one_cluster)] | None = None
+    """For all jobs, where a site has several. Default: `$SLURM_CLUSTERS`, or the login node's."""
     account: str | None = None
     """sbatch's `--account`."""
     partition: str | None = None
@@ -124,14 +137,42 @@ class SiteProfile(Section):
                 raise ValueError(f"{key} leaves nothing before the warning to save; raise it")
         return self
 
+    @model_validator(mode="after")
+    def _cluster_in_options(self) -> Self:
+        """`status` and `cancel` must know of it, so it does not stay among the options."""
+        for options in (self.options, self.cpu.options):
+            for option in [x for x in options if re.match("--clusters?=", x)]:
+                name = option.partition("=")[2]
+                if self.cluster not in (None, name) or not _is_one(name):
+                    raise ValueError(
+                        f"{option}: a job cannot wait for one on another cluster; "
+                        "remove that option, and name one for all jobs in `cluster`"
+                    )
+                self.cluster = name
+                options.remove(option)
+        return self
+
     def warning(self, limit: str | None) -> int:
         return self.save_seconds or (max(1, min(300, seconds(limit) // 4)) if limit else 300)
 
 
 def load_site(name: str | Path | None) -> SiteProfile:
     """A file, or a shipped example's name. With none, Slurm's defaults."""
-    if name is None:
-        return SiteProfile()
+    site = SiteProfile() if name is None else _read_site(name)
+    standing = os.environ.get("SLURM_CLUSTERS") or os.environ.get("SBATCH_CLUSTERS")
+    if standing and not site.cluster:
+        if _is_one(standing):
+            site.cluster = standing
+        else:
+            print(
+                f"warning: your environment names several clusters ({standing}), and the jobs "
+                "need one. They go to this machine's own; for another, set the site's `cluster`.",
+                file=sys.stderr,
+            )
+    return site
+
+
+def _read_site(name: str | Path) -> SiteProfile:
     path, examples = Path(os.path.expanduser(name)), shipped("sites")
     if not path.is_file() and str(name) not in examples:
         raise UserError(f"--site {name} is neither a file nor an example ({', '.join(examples)})")

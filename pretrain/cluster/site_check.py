@@ -1,12 +1,12 @@
 """`pretrain doctor --site`: a job on two nodes, then a config's first steps in its own layout."""
 
+import contextlib
 import json
 import math
 import shutil
 import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from pretrain.runs.loading import load_config
 from pretrain.runs.metrics import read_metrics
 from pretrain.training.preflight import preflight
 from slurm_helpers import commands
+from slurm_helpers.errors import SlurmError
 from slurm_helpers.job import Job
 from slurm_helpers.journal import log_tail, read_journals
 from slurm_helpers.script import render
@@ -45,6 +46,7 @@ def check_site(site: SiteProfile, config: Config | None = None) -> Iterator[Find
         trial = config and pace.trial_of(config, folder / "trial")
         if trial:  # before anything is queued
             preflight(trial, for_gpu=site.gpus_per_node > 0)
+        yield from _check_signals(site)
         for finding in _check_links(site, folder):
             failed |= finding.level == "FAIL"
             yield finding
@@ -54,6 +56,20 @@ def check_site(site: SiteProfile, config: Config | None = None) -> Iterator[Find
     finally:
         if not failed:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _check_signals(site: SiteProfile) -> Iterator[Finding]:
+    if site.container.runtime != "apptainer" or Path(site.container.image or "").is_dir():
+        return
+    with contextlib.suppress(SlurmError):  # a site may hide its settings
+        if commands.signals_every_process(site.cluster):
+            yield Finding(
+                "warn",
+                "this Slurm sends preemption's TERM to every process of a job. If Apptainer mounts "
+                "the image with FUSE, that ends the mount, and the work since the last checkpoint "
+                "is lost",
+                "give container.image a folder from `apptainer build --sandbox`",
+            )
 
 
 def _check_links(site: SiteProfile, folder: Path) -> Iterator[Finding]:
@@ -90,10 +106,9 @@ def _run(job: Job, description: str) -> Finding | None:
     job_id = commands.submit(render(job))
     try:
         print(f"Waiting for job {job_id}, with {description}.", file=sys.stderr)
-        while any(queued.id == job_id for queued in commands.queue()):
-            time.sleep(2)
+        commands.wait(job_id, job.cluster)
     except BaseException:
-        commands.cancel([job_id])
+        commands.cancel([job_id], job.cluster)
         raise
     journals = read_journals(job.files, job_id)
     if not journals:
@@ -113,7 +128,7 @@ def _examine(folder: Path) -> Iterator[Finding]:
     from pretrain.parallel.world import connect
     from pretrain.training.rank import run_rank
 
-    ranks, device = launched_ranks() or 1, connect(ParallelConfig())
+    ranks, device = launched_ranks() or 1, connect(ParallelConfig(), shared=folder)
     yield from examine_ranks(device)
 
     preset, length = ("125m", 2048 * ranks) if device.type == "cuda" else ("tiny", 128 * ranks)

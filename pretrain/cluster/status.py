@@ -20,6 +20,7 @@ _FAILURES = {
     "refused": "it refused its input, so it was not retried",
     "setup-failed": "a set-up line of the site failed",
     "gave-up": "it kept failing with no progress",
+    "not-requeued": "Slurm did not requeue it; submit again to go on",
 }
 
 
@@ -59,7 +60,7 @@ def run_status(run_dir: Path) -> RunStatus:
     ]
     left = statistics.median(paces) * (last_step - step) if paces and step < last_step else None
 
-    queue = commands.queue() if submission.stages else []
+    queue = commands.queue(submission.cluster) if submission.stages else []
     if submission.stages:
         stages = [_of_job(run_dir, entry, queue) for entry in submission.stages]
     else:

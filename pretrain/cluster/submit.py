@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,6 +43,7 @@ class Chain:
         self.frozen, self.folder = freeze_config(config), config.run_dir / FOLDER
         self._digest = " ".join([self.frozen.digest, *steering.flags()])
         self._parent_job: int | None = None
+        self._cluster = site.cluster
         for stage in self.stages:  # refuse bad settings before any file is written
             render(self._job(stage, site, self.folder / "archive"))
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -53,28 +55,32 @@ class Chain:
         return write_scripts(self.folder, self.jobs)
 
     def check(self) -> None:
-        parent_job(self.config)
+        parent_job(self.config, self._cluster)
         check_jobs(self.jobs)
 
     def submit(self) -> list[Outcome]:
         with locked(self.folder):
             before = Submission.load(self.config.run_dir)
-            queued = commands.settled_queue(tuple(owner_key(x.owner) for x in self.stages))
+            keys = tuple(owner_key(x.owner) for x in self.stages)
+            queued = commands.settled_queue(keys, self._cluster)
+            check_other_cluster(self.config.run_dir, self._cluster, queued)
             live = {job.name: job.id for job in queued}
             self._check_live(before, live)
             self._drop_finished_arrays(before, queued)
             self.write_scripts()
-            record = Submission(frozen=self._digest, last_step=self.config.train.last_step)
-            self._parent_job, planned = parent_job(self.config), planned_run(self.config)
+            record = Submission(
+                frozen=self._digest, cluster=self._cluster, last_step=self.config.train.last_step
+            )
+            self._parent_job = parent_job(self.config, self._cluster)
+            planned = planned_run(self.config)
             record.behind = self.config.init_from if self._parent_job else before.behind
             outcomes: dict[str, Outcome] = {}
             try:
                 for stage in self.stages:
                     outcomes[stage.label] = self._submit(stage, live, outcomes, before, record)
             except BaseException:
-                commands.cancel(
-                    [x.job_id for x in outcomes.values() if x.action == "queued" and x.job_id]
-                )
+                new = [x.job_id for x in outcomes.values() if x.action == "queued" and x.job_id]
+                commands.cancel(new, self._cluster)
                 raise
             record.save(self.config.run_dir)
             planned.save()
@@ -97,7 +103,7 @@ class Chain:
         waits_for = [earlier[label] for label in stage.after if earlier[label].job_id]
         job_id, action = live.get(job.name), "already queued"
         if job_id and any(x.action == "queued" for x in waits_for):
-            commands.cancel([job_id])  # the job that it waits for has failed
+            commands.cancel([job_id], self._cluster)  # the job that it waits for has failed
             job_id = None
         behind = self._parent_job if stage.label == "train" else None
         if job_id is None:
@@ -160,6 +166,7 @@ class Chain:
             return {}
         paths = next(stage.paths() for stage in self.stages if stage.label == "evaluate")
         work, folders = evaluation_of(self.config, 0), self._folders(paths)
+        site = site.model_copy(update={"cluster": None})  # the training job is on it
         plan = StepJobs(work=work, site=site, folders=folders, submitted_in=Path.cwd())
         return {STEP_JOBS: plan.model_dump_json(indent=1).encode()}
 
@@ -175,6 +182,26 @@ def check_jobs(jobs: dict[str, Job]) -> None:
     """Ask Slurm whether it would take every job."""
     for label, job in jobs.items():
         try:
-            commands.check(render(job))
+            if not commands.check(render(job), job.cluster):
+                print(
+                    f"warning: {label}: no nodes can take this job now. If they are only drained "
+                    "or reserved, it will wait for them.",
+                    file=sys.stderr,
+                )
         except SlurmError as error:
             raise UserError(f"{label}: {error}. Nothing was queued; mend the site") from None
+
+
+def check_other_cluster(folder: Path, cluster: str | None, here: list[commands.Queued]) -> None:
+    """Refuse to forget jobs on the last submission's cluster. `here` is the queue of `cluster`."""
+    before = Submission.load(folder)
+    if before.cluster == cluster or not before.stages:
+        return
+    known = {(job.id, job.name) for job in here}  # None and a name may mean one cluster
+    for job in commands.settled_queue((owner_key(folder),), before.cluster):
+        if (job.id, job.name) not in known:
+            raise UserError(
+                f"job {job.id} is queued for {folder} on another cluster "
+                f"({before.cluster or 'the default'}); wait for it, or end it with "
+                "`pretrain cancel`"
+            )

@@ -23,7 +23,7 @@ _STOPPED = {RESUME_ME, *(-number for number in STOP_SIGNALS)}
 
 
 def launched_ranks() -> int | None:
-    """Under torchrun or srun, the number of ranks, with torch's variables set. Otherwise None."""
+    """Under torchrun or srun, the number of ranks, with this rank's variables set. Else None."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         env.setdefault("LOCAL_RANK", "0")
@@ -37,11 +37,6 @@ def launched_ranks() -> int | None:
         LOCAL_RANK=env["SLURM_LOCALID"],
         WORLD_SIZE=env["SLURM_STEP_NUM_TASKS"],
     )
-    if "MASTER_ADDR" not in env:
-        command = ["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]]
-        node = subprocess.check_output(command, text=True).split()[0]
-        command = ["sinfo", "--noheader", "--Node", f"--nodes={node}", "--format=%o"]
-        env["MASTER_ADDR"] = (subprocess.check_output(command, text=True).split() or [node])[0]
     step = 100 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])  # steps may share a node
     env.setdefault("MASTER_PORT", str(20_000 + step % 9973))
     return int(env["WORLD_SIZE"])

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from data_prep.errors import DataError
 from pretrain.config.training import ParallelConfig
 from pretrain.errors import UserError
 
+from .rendezvous import master_address
 from .watchdog import startup_timeout
 
 Value = TypeVar("Value")
@@ -24,8 +26,13 @@ def collective_timeout(parallel: ParallelConfig) -> timedelta:
     return timedelta(seconds=startup_timeout(parallel.timeout) + 60)
 
 
-def connect(parallel: ParallelConfig, rendezvous: str = "env://") -> torch.device:
-    """Return this rank's device. The environment gives RANK, LOCAL_RANK and WORLD_SIZE."""
+def connect(
+    parallel: ParallelConfig, rendezvous: str = "env://", shared: Path = Path()
+) -> torch.device:
+    """Return this rank's device. The environment gives RANK, LOCAL_RANK and WORLD_SIZE.
+
+    Under srun, the ranks find each other through `shared`, a folder that they all see.
+    """
     if parallel.tensor > 1:
         # megatron-core hides a gather behind a product only if kernels start in the order given.
         # CUDA reads this as it starts. Other layouts overlap better with its several queues.
@@ -36,7 +43,10 @@ def connect(parallel: ParallelConfig, rendezvous: str = "env://") -> torch.devic
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         torch.cuda.set_device(device)
         os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed sets the device again, from this
-    if not dist.is_initialized():
+    if dist.is_initialized():
+        return device
+    patience = 0.9 * startup_timeout(parallel.timeout)  # to speak before the watchdog does
+    with master_address(shared, patience) if rendezvous == "env://" else contextlib.nullcontext():
         dist.init_process_group(
             dist.get_default_backend_for_device(device),
             rendezvous,

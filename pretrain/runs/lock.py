@@ -1,8 +1,9 @@
 """Allow one job at a time in a run folder. It needs neither flock nor synchronised clocks.
 
 Each job that takes the lock creates the next numbered file in `.lock`, which only one can do. The
-highest number holds the lock, and shows that it lives by counting up in its file. The highest file
-is never removed, so a number cannot be won twice. docs/checkpoints.md gives the limits.
+highest number holds the lock, and shows that it lives by counting up in its file. Once written,
+the highest file is never removed, so a number cannot be won twice. docs/checkpoints.md gives
+the limits.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from data_prep.errors import explaining_full_disk
 from pretrain.errors import StoppedError, UserError
 from pretrain.parallel.signals import stop_requested
 
@@ -28,6 +30,10 @@ _BEAT_SECONDS = 1.0
 _SILENT_SECONDS = 20.0  # after which a holder is taken for dead
 _RELEASED = b"released"
 _GONE = (errno.ENOENT, errno.ESTALE)
+
+
+class _InUseError(UserError):
+    pass
 
 
 class Lock:
@@ -63,7 +69,8 @@ class Lock:
 @contextlib.contextmanager
 def locked(run_dir: Path) -> Iterator[Lock]:
     """Make `run_dir` if need be, and hold its lock. Raises `UserError` if a live job has it."""
-    lock, stop = _acquire(run_dir / _FOLDER), threading.Event()
+    with explaining_full_disk(f"lock {run_dir}", UserError, "choose another folder"):
+        lock, stop = _acquire(run_dir / _FOLDER), threading.Event()
     heart = threading.Thread(target=lock._beat, args=(stop,), daemon=True)
     heart.start()
     try:
@@ -79,7 +86,7 @@ def locked_in_turn(folder: Path) -> Iterator[Lock]:
     """As `locked`, but it waits for a live holder."""
     with contextlib.ExitStack() as stack:
         while True:
-            with contextlib.suppress(UserError):  # each try takes a beat
+            with contextlib.suppress(_InUseError):  # each try takes a beat
                 lock = stack.enter_context(locked(folder))
                 break
             if stop_requested():
@@ -117,7 +124,7 @@ def _acquire(folder: Path) -> Lock:
             if later is not None:
                 if later[0] != number or _is_free(later[1]):
                     continue
-                raise UserError(
+                raise _InUseError(
                     f"{folder.parent} is in use by {_describe(later[1])}; "
                     "wait for that job, end it, or choose another folder"
                 )
@@ -139,10 +146,15 @@ def _claim(folder: Path, number: int) -> Lock | None:
     }
     line = json.dumps(claim).encode() + b"\n"
     try:
-        with path.open("xb") as file:
-            file.write(line + b"0".ljust(16))
+        file = path.open("xb")
     except FileExistsError:
         return None
+    try:
+        with file:
+            file.write(line + b"0".ljust(16))
+    except OSError:
+        path.unlink(missing_ok=True)  # or the next job would wait for it to answer
+        raise
     numbers = _numbers(folder)
     if max(numbers, default=0) != number:  # others claimed and passed this number meanwhile
         path.unlink(missing_ok=True)

@@ -79,7 +79,7 @@ class _Rank:
     def _start(self, rendezvous: str, steering: Steering) -> "Trainer":
         parallel = self.config.parallel
         self.watchdog.allow(startup_timeout(parallel.timeout))
-        device = connect(parallel, rendezvous)
+        device = connect(parallel, rendezvous, self.config.run_dir)
         self.channel = Channel(parallel)
         with self.channel.sharing_errors():
             if self.number == 0:

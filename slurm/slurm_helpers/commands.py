@@ -1,17 +1,20 @@
-"""Call sbatch, squeue and scancel, untouched by any job that this process is itself part of."""
+"""Call Slurm's commands, untouched by any job that this process is itself part of.
+
+A `cluster` of None is the one that this machine belongs to.
+"""
 
 import os
 import re
 import subprocess
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from .errors import SlurmError
 
 # Set by a surrounding job or launcher, or meant for the user's own calls of these commands.
 _DROPPED = re.compile(
-    r"(SLURM|SLURMD|SRUN|SALLOC|SBATCH|SQUEUE|SCANCEL|PMI|PMIX|TORCHELASTIC)_.*"
+    r"(SLURM|SLURMD|SRUN|SALLOC|SBATCH|SQUEUE|SCANCEL|SINFO|PMI|PMIX|TORCHELASTIC)_.*"
     r"|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|TMPDIR"
     r"|(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)"
 )
@@ -20,6 +23,17 @@ _FINDS_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _DEFAULTS = ("account", "partition", "qos", "reservation", "constraint")
 
 _COMPLETING_SECONDS = 120
+_OUTAGE_SECONDS = 600
+_PAUSES = (1, 2, 4, 8)  # between the tries of a command that is safe to repeat
+_NO_ANSWER = re.compile(
+    "timed out|Unable to contact slurm controller|Zero Bytes were|standby mode|Rate limit exceeded"
+    "|temporarily unavailable|Connection (refused|reset)|Transport endpoint is not connected"
+)
+# `sbatch --test-only` leaves out drained and reserved nodes, which a real job would wait for.
+_NOT_NOW = re.compile(
+    "Requested node configuration is not available|Requested nodes are busy"
+    "|Required node not available|Requested reservation (is in use|not usable now)"
+)
 
 
 class Queued(NamedTuple):
@@ -34,14 +48,21 @@ class Queued(NamedTuple):
     name: str
 
 
-def check(script: str) -> None:
-    """Ask Slurm whether it would accept a script. Nothing is queued."""
-    _sbatch(script, ["--test-only"], {})
+def check(script: str, cluster: str | None) -> bool:
+    """Raise if Slurm would refuse a script. False if only queueing it would tell."""
+    try:
+        _retrying(lambda: _sbatch(script, ["--test-only"], {}))
+    except SlurmError as error:
+        if _NOT_NOW.search(str(error)) and not _all_nodes_work(cluster):
+            return False
+        raise
+    return True
 
 
 def submit(script: str, after: Sequence[int] = (), secrets: Mapping[str, str] | None = None) -> int:
     """Queue a script to run `after` other jobs. `secrets` are variables that no file may hold."""
     dependency = [f"--dependency=afterok:{':'.join(map(str, after))}"] if after else []
+    # No retry: a request that timed out may have queued the job.
     answer = _sbatch(script, ["--parsable", *dependency], secrets or {})
     ids = re.findall(r"^(\d+)(?:;.*)?$", answer, re.MULTILINE)  # a site's wrapper may add lines
     if not ids:
@@ -49,9 +70,10 @@ def submit(script: str, after: Sequence[int] = (), secrets: Mapping[str, str] | 
     return int(ids[-1])
 
 
-def queue() -> list[Queued]:
+def queue(cluster: str | None = None) -> list[Queued]:
     """This user's jobs that have not ended, in whatever state."""
-    listing = _call(["squeue", "--me", "--all", "--noheader", "--format=%F|%T|%r|%L|%E|%j"])
+    options = ["--me", "--all", "--noheader", "--format=%F|%T|%r|%L|%E|%j"]
+    listing = _ask("squeue", cluster, options)
     jobs = []
     for line in listing.split("\n"):
         fields = line.split("|", 5)
@@ -62,11 +84,11 @@ def queue() -> list[Queued]:
     return jobs
 
 
-def settled_queue(endings: tuple[str, ...]) -> list[Queued]:
+def settled_queue(endings: tuple[str, ...], cluster: str | None) -> list[Queued]:
     """The jobs whose names end so, once none is COMPLETING, which may yet mean requeued."""
     deadline = time.monotonic() + _COMPLETING_SECONDS
     while True:
-        jobs = [job for job in queue() if job.name.endswith(endings)]
+        jobs = [job for job in queue(cluster) if job.name.endswith(endings)]
         ending = [job.id for job in jobs if job.state == "COMPLETING"]
         if not ending:
             return jobs
@@ -75,9 +97,54 @@ def settled_queue(endings: tuple[str, ...]) -> list[Queued]:
         time.sleep(1)
 
 
-def cancel(job_ids: Collection[int]) -> None:
+def wait(job_id: int, cluster: str | None) -> None:
+    """Return when a job has ended. Its controller may be away for some minutes."""
+    answered = time.monotonic()
+    while True:
+        try:
+            if all(job.id != job_id for job in queue(cluster)):
+                return
+            answered = time.monotonic()
+        except SlurmError:
+            if time.monotonic() > answered + _OUTAGE_SECONDS:
+                raise
+        time.sleep(2)
+
+
+def cancel(job_ids: Collection[int], cluster: str | None) -> None:
     if job_ids:  # --quiet: a job may have just ended
-        _call(["scancel", "--quiet", *map(str, job_ids)])
+        _ask("scancel", cluster, ["--quiet", *map(str, job_ids)])
+
+
+def signals_every_process(cluster: str | None) -> bool:
+    """Of a task. `SignalChildrenProcesses` makes it do so too, but scontrol does not show that."""
+    return "proctrack/linuxproc" in _ask("scontrol", cluster, ["show", "config"])
+
+
+def _all_nodes_work(cluster: str | None) -> bool:
+    """False too where a site hides its nodes."""
+    try:
+        listing = _ask("sinfo", cluster, ["--all", "--noheader", "--format=state=%T"])
+    except SlurmError:
+        return False
+    states = set(re.findall(r"state=(\S+)", listing))
+    return bool(states) and states <= {"idle", "mixed", "allocated", "completing"}
+
+
+def _ask(program: str, cluster: str | None, options: list[str]) -> str:
+    where = [f"--clusters={cluster}"] if cluster else []
+    return _retrying(lambda: _call([program, *where, *options]))
+
+
+def _retrying(call: Callable[[], str]) -> str:
+    for pause in _PAUSES:
+        try:
+            return call()
+        except SlurmError as error:
+            if not _NO_ANSWER.search(str(error)):
+                raise
+        time.sleep(pause)
+    return call()
 
 
 def _sbatch(script: str, options: list[str], variables: Mapping[str, str]) -> str:

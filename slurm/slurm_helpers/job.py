@@ -30,6 +30,8 @@ class Job:
     """The log is this path plus `-ID.log`, and the journal this plus `-ID.journal`."""
     options: Sequence[str] = ()
     """For sbatch, as in `--nodes=2`."""
+    cluster: str | None = None
+    """Of a site that has several. Default: the one of the machine that queues it."""
     array: int | None = None
     """Run this many copies, numbered from 0 in `$SLURM_ARRAY_TASK_ID`."""
     setup: Sequence[str] = ()
@@ -41,7 +43,7 @@ class Job:
     task_environment: Mapping[str, str] = field(default_factory=dict)
     """Set in each task, where `$PWD` is its working folder."""
     warning: int = 300
-    """Seconds before the time limit at which the tasks get USR1."""
+    """Seconds before the time limit at which each task's command gets USR1."""
     retries: int = 3
     """The most requeues in a row that find no new progress."""
     progress: Path | None = None

@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 from typing import NamedTuple
 
-_FAILURES = ("setup-failed", "refused", "gave-up")
+_FAILURES = ("setup-failed", "refused", "gave-up", "not-requeued")
 
 
 class Journal(NamedTuple):

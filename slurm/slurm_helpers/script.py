@@ -18,11 +18,15 @@ export journal={files}-{id}.journal
 export exits=$journal.${{SLURM_RESTART_COUNT:-0}}
 note() {{ echo "$*" >> "$journal" || exit 1; }}
 note started "${{SLURM_RESTART_COUNT:-0}}"
+# A signal ends `wait` early.
+outlast() {{ while kill -0 "$1" 2> /dev/null; do wait "$1"; done; wait "$1"; }}
 
-# USR1 warns of the time limit. TERM means that Slurm is cancelling or requeueing the job.
-warned= terminated= step=
-trap 'warned=yes; [[ $step ]] && kill -USR1 "$step"' USR1
-trap 'terminated=yes' TERM"""
+# USR1 warns of the time limit. The tasks get the warning as a line of input, since Slurm may
+# send a signal to all their processes, and those that serve a container's files would die of it.
+exec {{warnings}}<> <(:)
+warned= terminated=
+trap 'warned=yes; echo >&"$warnings"' USR1
+trap 'terminated=yes' TERM  # Slurm is cancelling or requeueing the job"""
 
 _SETUP = """\
 trap 'note setup-failed $?' EXIT
@@ -33,20 +37,25 @@ trap - EXIT"""
 
 _TASK = """\
 task() {{
-    trap : USR1 TERM  # they reach the command too, which may need time to save
     folder=$(mktemp -d "${{TMPDIR:-/tmp}}/job-$SLURM_JOB_ID.XXXXXX") && cd "$folder" || return 1
     trap 'rm -rf "$folder"' EXIT
-{lines}
+{lines} &
+    child=$!
+    # By default Slurm signals only this shell, and it is the command that must save.
+    trap 'kill -USR1 "$child"' USR1
+    trap 'kill -TERM "$child"' TERM
+    {{ read -r && kill -USR1 "$child"; }} <&0 &> /dev/null &
+    outlast "$child"
     status=$?
+    kill $! 2> /dev/null
     # srun reports one status, and it may be that of a task that it killed itself.
     if (( status == {refused} || status == {resume} )); then : > "$exits.$status"; fi
     # A failure makes srun kill the other tasks, which may still be saving.
     return $(( status == {resume} ? 0 : status ))
 }}
-{srun} bash -c "$(declare -f task); task" &
-step=$!
-while wait "$step"; status=$?; kill -0 "$step" 2> /dev/null; do :; done  # a signal ends `wait`
-step="""
+{srun} bash -c "$(declare -f outlast task); task" <&"$warnings" &
+outlast $!
+status=$?"""
 
 _END = """\
 for asked in {resume} {refused}; do
@@ -61,9 +70,15 @@ progress={progress}
 note "$event" "$status" "at $progress"
 if (( $(grep -c " at $progress$" "$journal") > {retries} )); then
     note gave-up "$status"
-else
-    scontrol requeue Incomplete "{id}"  # unless it has just been cancelled
+    exit "$status"
 fi
+# A busy controller may time out. TERM says that it has requeued the job after all, or cancelled it.
+for pause in 1 2 4 8 15 30 60 1; do
+    if scontrol requeue Incomplete "{id}" || [[ $terminated ]]; then exit "$status"; fi
+    sleep "$pause" & wait $!
+    if [[ $terminated ]]; then exit "$status"; fi
+done
+note not-requeued "$status"
 exit "$status\""""
 
 
@@ -85,9 +100,12 @@ def render(job: Job) -> str:
 def _options(job: Job) -> Iterator[str]:
     yield f"--job-name={job.name}"
     for option in job.options:
-        if option.partition("=")[0] in OWN_OPTIONS:
+        name = option.partition("=")[0]
+        if len(name) > 2 and any(own.startswith(name) for own in OWN_OPTIONS):  # or short for one
             raise SlurmError(f"{option} would undo an option that the script sets; remove it")
         yield option
+    if job.cluster:
+        yield f"--clusters={job.cluster}"
     if job.array:
         yield f"--array=0-{job.array - 1}"
     yield f"--output={str(job.files).replace('%', '%%')}-{'%A_%a' if job.array else '%j'}.log"
@@ -110,7 +128,7 @@ def _task_lines(job: Job) -> Iterator[str]:
 
 
 def _srun(job: Job) -> Iterator[str]:
-    yield from ("srun", "--export=ALL", "--kill-on-bad-exit=1", "--wait=0")
+    yield from ("srun", "--export=ALL", "--input=all", "--kill-on-bad-exit=1", "--wait=0")
     # In Slurm 22.05, srun does not inherit this one from sbatch.
     yield from (option for option in job.options if option.startswith("--cpus-per-task="))
     container = job.container

@@ -1,11 +1,14 @@
 """Every way that a job can end, on real Slurm. The jobs run side by side, since each waits."""
 
+import os
+import signal
 import sys
 
+import psutil
 import pytest
 
 from slurm_helpers.commands import submit
-from slurm_helpers.job import Job
+from slurm_helpers.job import Container, Job
 from slurm_helpers.journal import read_journals
 from slurm_helpers.script import render
 
@@ -19,12 +22,27 @@ import os, pathlib, signal, sys, time
 if "SLURM_RESTART_COUNT" not in os.environ:
     signal.pthread_sigmask(signal.SIG_BLOCK, signals := {signal.SIGUSR1, signal.SIGTERM})
     task = os.environ["SLURM_PROCID"]
-    pathlib.Path(sys.argv[1], "ready-" + task).touch()
+    pathlib.Path(sys.argv[1], "ready-" + task).write_text(str(os.getpid()))
     received = signal.sigwait(signals)
     time.sleep(3 if task == "0" else 0)
+    if helper := os.environ.get("HELPER"):
+        assert ") S " in pathlib.Path("/proc", helper, "stat").read_text(), "the image is gone"
     pathlib.Path(sys.argv[1], "saved-" + task).write_text(received.name)
     sys.exit(75)
 """
+# Like Apptainer, it passes signals on to its command, and serves the image from a process in
+# another group, which TERM and USR1 end.
+APPTAINER = f"""#!{sys.executable}
+import os, signal, subprocess, sys
+helper = subprocess.Popen(["sleep", "999"], process_group=0)
+command = subprocess.Popen(sys.argv[3:], env=os.environ | dict(HELPER=str(helper.pid)))
+for number in (signal.SIGTERM, signal.SIGUSR1):
+    signal.signal(number, lambda number, _: command.send_signal(number))
+status = command.wait()
+helper.kill()
+sys.exit(status)
+"""
+TIMES_OUT = 'scontrol() {{ (( ++tries > {} )) && command scontrol "$@"; }}; sleep() {{ :; }}'
 TWO_NODES = ["--nodes=2", "--ntasks=2"]
 
 
@@ -40,8 +58,16 @@ class Case:
         self.dependent = submit(render(Job("after", ["true"], folder / "after")), [self.id])
 
     def ready(self):
-        until(lambda: len(list(self.folder.glob("ready-*"))) == 2)
+        until(lambda: sum(x.stat().st_size > 0 for x in self.folder.glob("ready-*")) == 2)
         return self.id
+
+    def terminate_tasks(self):
+        """As proctrack/cgroup does, which signals only slurmstepd's own children."""
+        self.ready()
+        for path in self.folder.glob("ready-*"):
+            parents = psutil.Process(int(path.read_text())).parents()
+            task = next(x for x in parents if x.parent().name().startswith("slurmstepd"))
+            os.kill(task.pid, signal.SIGTERM)
 
     def saved(self):
         return [path.read_text() for path in self.folder.glob("saved-*")]
@@ -76,17 +102,36 @@ def cases(cluster, tmp_path_factory):
     slurm("scancel", add("cancelled").ready())
     slurm("scontrol", "requeue", add("requeued").ready())
     slurm("scancel", "--signal=TERM", add("grace").ready())  # as preemption with GraceTime does
+    add("cgroup").terminate_tasks()
+
+    add("slow-controller", "[[ $SLURM_RESTART_COUNT ]]", setup=[TIMES_OUT.format(2)])
+    add("no-controller", "exit 75", setup=[TIMES_OUT.format(99)])
+    add(
+        "late-answer",
+        "[[ $SLURM_RESTART_COUNT ]]",
+        setup=['scontrol() { ! command scontrol "$@"; }'],
+    )
+
+    (folder / "apptainer").write_text(APPTAINER)
+    (folder / "apptainer").chmod(0o755)
+    inside = {"container": Container("apptainer", "image.sif"), "setup": [f"PATH={folder}:$PATH"]}
+    slurm("scancel", "--batch", "--signal=USR1", add("image-warned", **inside).ready())
+    add("image-cgroup", **inside).terminate_tasks()
+    slurm("scancel", "--signal=TERM", add("image-lost", **inside).ready())
     return cases
 
 
 @pytest.mark.parametrize(
-    ("name", "signal"),
-    [("preempted", "TERM"), ("requeued", "TERM"), ("grace", "TERM"), ("time-limit", "USR1")],
+    ("name", "received"),
+    [
+        *((name, "TERM") for name in ("preempted", "requeued", "grace", "cgroup", "image-cgroup")),
+        *((name, "USR1") for name in ("time-limit", "image-warned")),
+    ],
 )
-def test_s1_every_task_saves_and_the_job_is_requeued_once(cases, name, signal):
+def test_s1_every_task_saves_and_the_job_is_requeued_once(cases, name, received):
     case = cases[name]
     assert ending(case.id) == ("COMPLETED", 1)
-    assert case.saved() == [f"SIG{signal}"] * 2
+    assert case.saved() == [f"SIG{received}"] * 2
     assert ending(case.dependent) == ("COMPLETED", 0)
     assert case.journal()[1:3] == (1, "completed")
 
@@ -97,6 +142,7 @@ def test_s1_every_task_saves_and_the_job_is_requeued_once(cases, name, signal):
         ("crash", 2, "gave-up", 1),
         ("always-interrupted", 1, "gave-up", 75),
         ("refused", 0, "refused", 2),
+        ("no-controller", 0, "not-requeued", 75),
         ("setup", 0, "setup-failed", 127),
     ],
 )
@@ -110,6 +156,18 @@ def test_s4_retries_are_bounded_and_dependents_are_cancelled(cases, name, restar
 
 def test_a_killed_task_ends_the_others_and_is_retried(cases):
     assert ending(cases["killed"].id) == ("COMPLETED", 1)
+
+
+@pytest.mark.parametrize("name", ["slow-controller", "late-answer"])
+def test_a_requeue_that_times_out_is_made_once(cases, name):
+    assert ending(cases[name].id) == ("COMPLETED", 1)
+    assert "not-requeued" not in cases[name].journal().log.with_suffix(".journal").read_text()
+
+
+def test_a_job_whose_image_goes_with_the_term_is_still_requeued(cases):
+    """This Slurm signals every process of a task."""
+    assert ending(cases["image-lost"].id) == ("COMPLETED", 1)
+    assert cases["image-lost"].saved() == []
 
 
 def test_progress_renews_the_retries(cases):
