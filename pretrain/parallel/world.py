@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from data_prep.errors import DataError
+from data_prep.errors import NO_ROOM, DataError, failed_write
 from pretrain.config.training import ParallelConfig
 from pretrain.errors import UserError
 
@@ -88,6 +88,8 @@ class Channel:
             if error.filename is None:
                 raise
             message = f"{error.filename}: {error.strerror}"
+            if error.errno in NO_ROOM:
+                message = failed_write(error, f"write {error.filename}", "write elsewhere")
         if first := next(filter(None, self.gather(message)), None):
             raise SharedError(first)
 

@@ -20,7 +20,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from data_prep.errors import explaining_full_disk
 from pretrain.errors import StoppedError, UserError
 from pretrain.parallel.signals import stop_requested
 
@@ -30,10 +29,6 @@ _BEAT_SECONDS = 1.0
 _SILENT_SECONDS = 20.0  # after which a holder is taken for dead
 _RELEASED = b"released"
 _GONE = (errno.ENOENT, errno.ESTALE)
-
-
-class _InUseError(UserError):
-    pass
 
 
 class Lock:
@@ -69,8 +64,7 @@ class Lock:
 @contextlib.contextmanager
 def locked(run_dir: Path) -> Iterator[Lock]:
     """Make `run_dir` if need be, and hold its lock. Raises `UserError` if a live job has it."""
-    with explaining_full_disk(f"lock {run_dir}", UserError, "choose another folder"):
-        lock, stop = _acquire(run_dir / _FOLDER), threading.Event()
+    lock, stop = _acquire(run_dir / _FOLDER), threading.Event()
     heart = threading.Thread(target=lock._beat, args=(stop,), daemon=True)
     heart.start()
     try:
@@ -86,7 +80,7 @@ def locked_in_turn(folder: Path) -> Iterator[Lock]:
     """As `locked`, but it waits for a live holder."""
     with contextlib.ExitStack() as stack:
         while True:
-            with contextlib.suppress(_InUseError):  # each try takes a beat
+            with contextlib.suppress(UserError):  # each try takes a beat
                 lock = stack.enter_context(locked(folder))
                 break
             if stop_requested():
@@ -124,7 +118,7 @@ def _acquire(folder: Path) -> Lock:
             if later is not None:
                 if later[0] != number or _is_free(later[1]):
                     continue
-                raise _InUseError(
+                raise UserError(
                     f"{folder.parent} is in use by {_describe(later[1])}; "
                     "wait for that job, end it, or choose another folder"
                 )
@@ -152,8 +146,9 @@ def _claim(folder: Path, number: int) -> Lock | None:
     try:
         with file:
             file.write(line + b"0".ljust(16))
-    except OSError:
+    except OSError as error:
         path.unlink(missing_ok=True)  # or the next job would wait for it to answer
+        error.filename = str(path)  # a failed write names no file
         raise
     numbers = _numbers(folder)
     if max(numbers, default=0) != number:  # others claimed and passed this number meanwhile
