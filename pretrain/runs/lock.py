@@ -1,8 +1,9 @@
 """Allow one job at a time in a run folder. It needs neither flock nor synchronised clocks.
 
 Each job that takes the lock creates the next numbered file in `.lock`, which only one can do. The
-highest number holds the lock, and shows that it lives by counting up in its file. The highest file
-is never removed, so a number cannot be won twice. docs/checkpoints.md gives the limits.
+highest number holds the lock, and shows that it lives by counting up in its file. Once written,
+the highest file is never removed, so a number cannot be won twice. docs/checkpoints.md gives
+the limits.
 """
 
 import contextlib
@@ -139,10 +140,16 @@ def _claim(folder: Path, number: int) -> Lock | None:
     }
     line = json.dumps(claim).encode() + b"\n"
     try:
-        with path.open("xb") as file:
-            file.write(line + b"0".ljust(16))
+        file = path.open("xb")
     except FileExistsError:
         return None
+    try:
+        with file:
+            file.write(line + b"0".ljust(16))
+    except OSError as error:
+        path.unlink(missing_ok=True)  # or the next job would wait for it to answer
+        error.filename = str(path)  # a failed write names no file
+        raise
     numbers = _numbers(folder)
     if max(numbers, default=0) != number:  # others claimed and passed this number meanwhile
         path.unlink(missing_ok=True)
