@@ -15,7 +15,7 @@ from pretrain.errors import UserError
 from pretrain.runs.metrics import read_metrics
 from pretrain.training.preflight import preflight
 from tests.pretrain.attempts import KEYS, assert_ends_unbroken, attempt, before_step, kept
-from tests.pretrain.small_runs import small_config
+from tests.pretrain.small_runs import command, small_config
 
 
 @pytest.fixture
@@ -116,3 +116,16 @@ def test_an_old_checkpoint_that_was_archived_stops_nothing(config, unbroken, tmp
     shutil.rmtree(config.run_dir / "checkpoints")
     with pytest.raises(UserError, match="its checkpoints are gone"):
         preflight(config)
+
+
+def test_a_disk_that_is_full_at_the_start_leaves_no_lock(config):
+    line = ["train", "tiny", f"data.path={config.data.path}", f"run_dir={config.run_dir}"]
+    result = command(
+        *line,
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)),
+    )
+    assert result.returncode == 2
+    assert f"cannot write {config.run_dir}/.lock/1" in result.stderr
+    assert "Traceback" not in result.stderr
+    assert not list(config.run_dir.glob(".lock/*"))

@@ -424,7 +424,7 @@ def test_the_default_store_is_in_the_folder_and_is_not_written_from_two_nodes(
     tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    folder = tmp_path / "a %20?@b"
+    folder = tmp_path / "a %20?@b=1,c"
     run = Run(folder, f"sqlite:///{quote(str(folder))}/mlflow.db")
     run.open()
     run.train(1, 2)
