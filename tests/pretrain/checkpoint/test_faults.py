@@ -118,7 +118,8 @@ def test_an_old_checkpoint_that_was_archived_stops_nothing(config, unbroken, tmp
         preflight(config)
 
 
-def test_a_disk_that_is_full_at_the_start_leaves_no_lock(config):
+def test_a_disk_that_is_full_at_the_start_leaves_no_lock(config, unbroken):
+    shutil.copytree(unbroken, config.run_dir, ignore=shutil.ignore_patterns(".lock"))
     line = ["train", "tiny", f"data.path={config.data.path}", f"run_dir={config.run_dir}"]
     result = command(
         *line,
