@@ -30,6 +30,8 @@ def load_config(source: _Path, overrides: Mapping[str, Any] | None = None) -> "C
 
     if not isinstance(overrides, Mapping | None):
         raise UserError('overrides must be a dict, as in {"train.lr": 3e-4}')
+    if not isinstance(source, str | os.PathLike):
+        raise UserError('give a preset or a file first, as in load_config("tiny", {...})')
     words = [f"{key}={_text(value)}" for key, value in flattened(dict(overrides or {})).items()]
     try:
         return load_config(os.fspath(source), words)
@@ -69,8 +71,8 @@ def export(
 
     `options` are the command's other flags, as in `dtype="bfloat16"`.
     """
-    steps = None if step is None else ",".join(map(str, _several(step)))
-    call(["export", *_flags(options | {"out": out, "step": steps}), "--", os.fspath(run)])
+    out, steps = _path(out), None if step is None else ",".join(map(str, _several(step)))
+    call(["export", *_flags(options | {"out": out, "step": steps}), "--", _path(run)])
     return Path(out).absolute()
 
 
@@ -90,10 +92,10 @@ def evaluate(
     from pretrain.evaluation.store import RESULTS
     from pretrain.runs.rows import read_rows
 
+    out, name = _path(out), _path(model)
     flags = _flags(options | {"out": out}) + [f"--task={x}" for x in _several(tasks)]
     flags += [f"--decoder={x}" for x in _several(decoders)]
     flags += [f"--lengths={','.join(map(str, _several(lengths)))}"]
-    name = os.fspath(model)
     # No `--` here: with several devices, the command adds a flag to its own words.
     call(["eval", f"./{name}" if name.startswith("-") else name, *flags])
     return list(read_rows(Path(out) / RESULTS))
@@ -101,12 +103,18 @@ def evaluate(
 
 def write_report(runs: _Path | Sequence[_Path], *, out: _Path = "report.html") -> Path:
     """Write one page that compares runs, as `pretrain report`, and return it."""
-    call(["report", *_flags({"out": out}), "--", *map(os.fspath, _several(runs))])
-    return Path(out).absolute()
+    call(["report", *_flags({"out": _path(out)}), "--", *map(_path, _several(runs))])
+    return Path(_path(out)).absolute()
+
+
+def _path(path: _Path) -> str:
+    """As a shell would pass it."""
+    return os.path.expanduser(path)
 
 
 def _text(value: Any) -> str:
     """As an override is typed."""
+    value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's and torch's
     if isinstance(value, list | tuple):
         return json.dumps(value, ensure_ascii=False, default=str)
     return "null" if value is None else str(value)

@@ -2,7 +2,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pretrain.cli.arguments import add_length_scale, add_part, positive
+from pretrain.cli.arguments import add_length_scale, add_part, positive, step_number
 from pretrain.cli.notices import plain_warnings
 from pretrain.cli.sampling import add_sampling, with_sampling_flags
 from pretrain.cli.submit import print_outcomes, print_scripts
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="D",
         help="as for generate; repeat it to compare, or sweep options: pcd:beta=1/2.5,gamma=10/30",
     )
-    add("--step", type=int, metavar="N", help="a step that the run has kept; default: its newest")
+    add("--step", type=step_number, metavar="N", help="one that the run kept; default: its newest")
     add("--chat", action="store_true", help="send prompts through the model's chat template")
     for name, (metavar, text) in _FROM_CONFIG.items():
         add(f"--{name}", metavar=metavar, help=text)

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pretrain.cli.arguments import step_number
 from pretrain.errors import UserError
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "dir", type=Path, metavar="DIR", help="a folder from `pretrain prepare`, or a run"
     )
     parser.add_argument(
-        "--step", type=int, metavar="N", help="of a run: list that step's documents"
+        "--step", type=step_number, metavar="N", help="of a run: list that step's documents"
     )
     parser.add_argument(
         "--data",

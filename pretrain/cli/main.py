@@ -66,6 +66,8 @@ def main(
     if rest:
         options.overrides += rest
     _collect_seldom()
+    # A notebook names its own, which we may not have. We draw only into files.
+    os.environ.pop("MPLBACKEND", None)
     try:
         return options.run(options) or 0
     except (UserError, DataError, SlurmError, RankError) as error:

@@ -13,7 +13,7 @@ import yaml
 from pretrain.checkpoint.finding import checkpoint_paths, step_of
 from pretrain.checkpoint.saving import prune
 from pretrain.config.run import CheckpointConfig
-from pretrain.errors import USER_ERROR, StoppedError
+from pretrain.errors import USER_ERROR, StoppedError, UserError
 from pretrain.evaluation.store import RESULTS
 from pretrain.parallel.signals import stop_requested
 from pretrain.runs.backlog import Request, due_requests, due_steps
@@ -40,7 +40,10 @@ def evaluate_step(work: EvaluateSettings) -> None:
         if not (request.is_due and request.is_saved):
             print(f"Step {work.step:,} is no longer due.")
             return
-        print(*table(evaluate(work.model, work.out, work.evaluation, **work.options)), sep="\n")
+        results = evaluate(work.model, work.out, work.evaluation, **work.options)
+        print(*table(results), sep="\n")
+        if all("missing" in row for row in results):
+            raise UserError(f"no task can be run: {results[0]['missing']}")
         lock.check()
         request.close()
     prune_if_idle(work.run_dir)

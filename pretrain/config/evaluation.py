@@ -1,21 +1,16 @@
 """What to evaluate: the `evaluation` section of a config, and the options of `pretrain eval`."""
 
 import itertools
-import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from .model import LengthScaleKind, TrainedLength
-from .section import Count, Natural, NonNegative, Section
+from .section import Count, Natural, NonNegative, Section, StepCount
 from .task_names import FILES, HARNESS, generates_text, parse_task
+from .whole_numbers import Tokens, Whole
 
 LONGEST = 1 << 24
-
-
-def _tokens(value: Any) -> Any:
-    match = re.fullmatch(r"(\d{1,9})([kKmM])", str(value).strip())
-    return int(match[1]) << {"k": 10, "m": 20}[match[2].lower()] if match else value
 
 
 def _task(text: str) -> str:
@@ -23,7 +18,7 @@ def _task(text: str) -> str:
     return text
 
 
-Length = Annotated[int, BeforeValidator(_tokens), Field(ge=4, le=LONGEST)]
+Length = Annotated[Tokens, Field(ge=4, le=LONGEST)]
 
 
 class Sampling(Section):
@@ -58,7 +53,7 @@ class EvaluationConfig(Sampling):
     """What `submit`, `sweep` and `demo` evaluate. `[]` ends the chain at the export."""
     lengths: list[Length] = []
     """In tokens, as in `[4k, 64k]`. Default: 1, 2 and 4 times `train.seq_len`."""
-    samples: Annotated[int, Field(ge=1, le=10**6)] | None = None
+    samples: Annotated[Whole, Field(ge=1, le=10**6)] | None = None
     """For each task and length. Default: the task's own."""
     decoders: list[str] = []
     """As `--decoder`. Default: greedy."""
@@ -74,7 +69,7 @@ class EvaluationConfig(Sampling):
     """T in that scale. Default: the one that the model has stored."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """Default: the model's on a GPU, and float32 on a CPU."""
-    batch_tokens: Count = 16_384
+    batch_tokens: Annotated[Tokens, Field(ge=1)] = 16_384
     """The most tokens in a batch, unless one sample has more."""
     corpus: str | None = None
     """Long documents, raw or prepared: perplexity's, in place of validation's, and the needle's."""
@@ -86,7 +81,7 @@ class EvaluationConfig(Sampling):
     """`hotpot_dev_distractor_v1.json`, for `qa_2`. Default: downloaded."""
     jobs: Count = 1
     """How many Slurm jobs share the work. An earlier step of `every` gets one."""
-    every: Count | None = None
+    every: StepCount | None = None
     """Steps between evaluations while the run trains. The last step has one too."""
     gpu: Natural | None = None
     """The GPU, from 0, for those that get no Slurm job of their own. Default: the CPU."""

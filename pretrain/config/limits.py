@@ -42,6 +42,7 @@ def _sizes(config: "Config") -> Iterator[tuple[str, int, int]]:
     yield "model.mlp_width", model.mlp_width or 0, 1 << 22
     yield "train.seq_len", train.seq_len, 1 << 27
     yield "train.global_batch", train.global_batch, _MOST_SEQUENCES
+    yield "train.global_batch / parallel.data", train.global_batch // parallel.data, 100_000
     for name in ("data", "context", "tensor", "pipeline"):
         yield f"parallel.{name}", getattr(parallel, name), MOST_RANKS
     yield "parallel.data × context × tensor × pipeline", parallel.ranks, MOST_RANKS

@@ -11,6 +11,7 @@ import numpy as np
 
 from decay_attention.arguments import cutoff_of
 from pretrain.config import Config
+from pretrain.config.run import essentials
 from pretrain.errors import UserError
 from pretrain.runs.folder import read_record
 from pretrain.runs.metrics import last_rows
@@ -103,12 +104,13 @@ class Pairs:
 
 def measured_share(run: Path, config: Config) -> float:
     """The mean of `pairs/layer_N` over a run's last steps."""
-    length = read_record(run).parameters().get("train.seq_len")
-    if length != str(config.train.seq_len):
-        raise UserError(
-            f"--pairs: {run} has train.seq_len={length}, and its share of pairs does not hold at "
-            f"{config.train.seq_len}; train a few steps at that length, with init_from={run}"
-        )
+    theirs, ours = essentials(read_record(run).parameters()), essentials(config.record())
+    for key in ("train.seq_len", "model.encoding", "model.layer_encodings", "model.layer_windows"):
+        if str(theirs[key]) != str(ours[key]):
+            raise UserError(
+                f"--pairs: {run} has {key}={theirs[key]}, and its share of pairs does not hold for "
+                f"{ours[key]}; train a few steps with that, and give that run"
+            )
     rows = last_rows(run, _STEPS_READ)
     shares = [x for row in rows for name, x in row.items() if name.startswith("pairs/")]
     if not shares or not all(isinstance(x, int | float) and 0 < x < math.inf for x in shares):

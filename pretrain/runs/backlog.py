@@ -52,6 +52,8 @@ class Request(NamedTuple):
 
     def open(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
+        for name in (_FAILED, _JOB):  # of an earlier try
+            (self.folder / name).unlink(missing_ok=True)
         self._write(_DUE, "")
 
     def note_job(self, job_id: int) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pretrain.config import Config
 from pretrain.errors import StoppedError
 from pretrain.parallel.signals import stop_requested
-from pretrain.runs.backlog import ARCHIVE_VARIABLE, Request, due_requests, forget_after
+from pretrain.runs.backlog import ARCHIVE_VARIABLE, Request, due_requests, forget_after, requests
 from pretrain.tracking.address import OFF, choose_address
 
 _FOLLOWER = "pretrain.cluster.follower"
@@ -50,6 +50,14 @@ def evaluating(config: Config, step: int) -> Iterator[Callable[[int], None]]:
             _end(follower)
 
 
+def ask_again(config: Config, last_step: int) -> None:
+    """Of a finished run, whose user may have mended or changed the evaluation's settings."""
+    failed = [x.step for x in requests(config.run_dir) if x.failure and x.is_saved]
+    for request in (Request(config.run_dir, step) for step in (*failed, last_step)):
+        if is_evaluated(config, request.step) and not request.is_due:
+            request.open()
+
+
 def finish_evaluations(config: Config) -> None:
     """Once training has ended. A submitted run leaves this to its `evaluate` job."""
     _drop_if_off(config)
@@ -76,8 +84,8 @@ def _drop_if_off(config: Config) -> None:
             request.close()
 
 
-def _steps(requests: list[Request]) -> str:
-    return f"step{'s' * (len(requests) > 1)} {', '.join(str(x.step) for x in requests)}"
+def _steps(due: list[Request]) -> str:
+    return f"step{'s' * (len(due) > 1)} {', '.join(str(x.step) for x in due)}"
 
 
 def _start(config: Config, finish: bool) -> subprocess.Popen[bytes]:

@@ -101,15 +101,12 @@ def _opening_lines(spec: RunSpec, step: int) -> Iterator[str]:
     if spec.parent:
         yield f"It starts from {spec.parent.path}."
     steps = max(0, train.steps - spec.phase.steps_before)
-    earlier = (
-        f"up to step {spec.phase.steps_before:,}" if spec.phase.steps_before else "in earlier runs"
-    )
     counts = spec.mix.counts(steps * train.global_batch)
     for source, windows, count in zip(spec.mix.sources, spec.mix.windows, counts, strict=True):
         first, last = windows.epochs(0), windows.epochs(count)
         yield (
             f"{source.name}: {steps:,} steps are {last - first:,.3g} epochs of "
-            f"{windows.tokens:,} tokens{f', after {first:,.3g} {earlier}' if first else ''}."
+            f"{windows.tokens:,} tokens{f', starting {first:,.3g} epochs in' if first else ''}."
         )
         if isinstance(windows, PackedWindows):
             yield f"{source.name} is packed by best fit, with {windows.padding:.2%} padding."

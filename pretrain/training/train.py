@@ -17,7 +17,7 @@ from pretrain.parallel.signals import catching_stops, exiting_on_stop, stop_requ
 from pretrain.runs.folder import IDENTITY, check_run_folder
 from pretrain.runs.lock import locked
 
-from .evaluating import finish_evaluations
+from .evaluating import ask_again, finish_evaluations
 from .fitting import check_fit
 from .notices import without_effect
 from .preflight import RunSpec, preflight
@@ -56,6 +56,7 @@ def train(config: Config, steering: Steering = NO_STEERING) -> None:
             print(f"{config.run_dir} has already reached step {spec.last_step:,}.", file=sys.stderr)
             for notice in filter(None, [*without_effect(spec), spec.unsaved_length_scale]):
                 print(notice, file=sys.stderr)
+            ask_again(config, spec.last_step)
         elif stop_requested():
             raise StoppedError
         else:

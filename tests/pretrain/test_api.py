@@ -7,7 +7,9 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -45,11 +47,14 @@ def test_the_manuals_example_runs_and_leaves_the_interpreter_as_it_was(texts):
 
     prepare([texts], "data/mine", validation_share=0.2, workers=1)
     script = STATE + example("python.md", "python") + CHECKS
-    subprocess.run([sys.executable, "-c", script], check=True)
+    notebook = {"HOME": str(Path.cwd()), "MPLBACKEND": "only_the_kernels"}
+    script = script.replace('out="', 'out="~/')
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | notebook)
+    assert not Path("~").exists()
 
 
 def test_overrides_are_python_values(tmp_path):
-    overrides = {"train": {"steps": 1e3, "seq_len": "1k"}, "model.layer_windows": (8, 0)}
+    overrides = {"train": {"steps": 1e3, "seq_len": "1k"}, "model.layer_windows": np.array([8, 0])}
     overrides |= {"run_dir": tmp_path / "é", "model.qk_norm": False, "model.kv_heads": None}
     config = pretrain.load_config("tiny", overrides)
     assert (config.train.steps, config.train.seq_len, config.run_dir.name) == (1000, 1024, "é")

@@ -69,6 +69,17 @@ def test_a_rewind_is_not_undone_by_an_evaluation_in_flight(unbroken, tmp_path, m
     assert [row["step"] for row in read_rows(run / "evaluations.jsonl")] == [4]
 
 
+def test_a_step_with_no_score_has_failed_and_the_finished_run_tries_it_again(
+    data, unbroken, tmp_path
+):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    train(small_config(data, run, *KEYS, *EVERY, "evaluation.lengths=1m"))
+    assert "no task can be run" in Request(run, 6).failure
+    train(small_config(data, run, *KEYS, *EVERY))
+    assert not Request(run, 6).failure and not due_steps(run)
+    assert list(read_rows(run / "evaluations.jsonl"))[-1]["score"] > 1
+
+
 def test_turning_it_off_lets_go_of_what_is_due(data, unbroken, tmp_path, capsys):
     run = shutil.copytree(unbroken, tmp_path / "run")
     Request(run, 4).open()

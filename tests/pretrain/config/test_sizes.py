@@ -69,6 +69,7 @@ def test_every_whole_number_takes_an_exponent():
         ("model.layers=1e4 model.width=1e5", "the number of parameters in the layers"),
         ("train.seq_len=1e12", "train.seq_len is"),
         ("train.global_batch=4000000", "not tokens. For about 4,000,000 tokens a step, set"),
+        ("train.global_batch=131072", "set train.global_batch=512"),
         ("train.global_batch=524288 train.seq_len=4k", "set train.global_batch=128"),
         ("parallel.data=1e4 parallel.context=1e4", "pipeline is 100,000,000"),
     ],

@@ -113,6 +113,8 @@ def test_the_plan_takes_a_runs_contexts_and_pairs(data, tmp_path, capsys):
     assert f"computes {share:.1%} of" in capsys.readouterr().out
     assert main([*line, "train.seq_len=320"]) == 2
     assert "has train.seq_len=160" in capsys.readouterr().err
+    assert main([*line, "model.encoding=rope"]) == 2
+    assert "does not hold for rope" in capsys.readouterr().err
 
 
 def test_short_documents_in_a_long_window_get_a_warning(data, capsys):
