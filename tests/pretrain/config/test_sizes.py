@@ -87,7 +87,8 @@ def test_every_command_holds_to_the_limits(command, capsys):
 
 def test_the_largest_real_runs_and_any_stored_config_pass():
     for batch, length in [(1024, "16m"), (25_600, "4k"), (800_000, 128)]:
-        parse_config("8b", [*LLAMA_405B, f"train.global_batch={batch}", f"train.seq_len={length}"])
+        keys = [f"train.global_batch={batch}", f"train.seq_len={length}", "parallel.data=64"]
+        parse_config("8b", [*LLAMA_405B, *keys])
     Config.model_validate({"train": {"seq_len": 1 << 40}})
 
 
