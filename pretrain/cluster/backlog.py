@@ -19,6 +19,7 @@ from pretrain.parallel.signals import stop_requested
 from pretrain.runs.backlog import Request, due_requests, due_steps
 from pretrain.runs.folder import SETTINGS
 from pretrain.runs.lock import lock_holder, locked_in_turn
+from pretrain.runs.rows import read_rows
 from slurm_helpers.job import Job
 from slurm_helpers.journal import log_tail, read_journals
 
@@ -86,7 +87,10 @@ def run_step(work: EvaluateSettings, variables: Mapping[str, str]) -> None:
         if status in (0, USER_ERROR):
             break
     if not request.is_due:
-        print(f"Evaluated step {work.step:,}: {work.out / RESULTS}", file=sys.stderr)
+        print(f"\nEvaluated step {work.step:,}: {work.out / RESULTS}", file=sys.stderr)
+        missing = (row for row in read_rows(work.out / RESULTS) if "missing" in row)
+        for line in dict.fromkeys(f"{row['task']} is missing: {row['missing']}" for row in missing):
+            print(f"warning: {line}", file=sys.stderr)
     elif status:
         fail(request, _cause(f"exit status {status}", log))
 
@@ -133,4 +137,4 @@ def _call(work: EvaluateSettings, log: Path, variables: Mapping[str, str]) -> in
 
 def _cause(ending: str, log: Path) -> str:
     refusals = [line for line in log_tail(log) if line.startswith("pretrain eval: ")]
-    return f"{refusals[-1] if refusals else ending}; see {log}"
+    return f"{refusals[-1].rstrip('.') if refusals else ending}; see {log}"

@@ -1,21 +1,26 @@
 """The `data` section of the config."""
 
-import re
+import contextlib
+import functools
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, TypeAdapter, model_validator
 
 from data_prep.manifest import MANIFEST
 
 from .section import AbsolutePath, BelowOne, NonNegative, Section, TokensOrZero
+from .whole_numbers import Steps
+
+_STEP = TypeAdapter(Steps)
 
 
+@functools.cache  # each step asks
 def _step_range(text: str) -> range:
-    match = re.fullmatch(r"\s*(\d{1,18})\s*(?:-\s*(\d{1,18})\s*)?", text)
-    steps = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
-    if not steps:
-        raise ValueError("should be a step, or a range of them such as 120-125")
-    return steps
+    with contextlib.suppress(ValueError):
+        ends = [_STEP.validate_python(end) for end in text.split("-")]
+        if len(ends) <= 2 and ends[0] <= ends[-1]:
+            return range(ends[0], ends[-1] + 1)
+    raise ValueError("should be a step, or a range of them such as 120-125")
 
 
 StepRange = Annotated[str, AfterValidator(lambda text: _step_range(text) and text)]

@@ -104,14 +104,16 @@ class Pairs:
 
 def measured_share(run: Path, config: Config) -> float:
     """The mean of `pairs/layer_N` over a run's last steps."""
-    theirs, ours = essentials(read_record(run).parameters()), essentials(config.record())
+    record = read_record(run)
+    theirs, ours = essentials(record.parameters()), essentials(config.record())
     for key in ("train.seq_len", "model.encoding", "model.layer_encodings", "model.layer_windows"):
         if str(theirs[key]) != str(ours[key]):
             raise UserError(
                 f"--pairs: {run} has {key}={theirs[key]}, and its share of pairs does not hold for "
                 f"{ours[key]}; train a few steps with that, and give that run"
             )
-    rows = last_rows(run, _STEPS_READ)
+    since = [start.step for start in record.starts if "train.seq_len" in start.changes][-1]
+    rows = [row for row in last_rows(run, _STEPS_READ) if row["step"] > since]
     shares = [x for row in rows for name, x in row.items() if name.startswith("pairs/")]
     if not shares or not all(isinstance(x, int | float) and 0 < x < math.inf for x in shares):
         raise UserError(f"--pairs: {run} has no pairs in its last steps' metrics; train it further")

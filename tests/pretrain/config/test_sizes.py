@@ -79,6 +79,13 @@ def test_a_slip_is_refused_by_name(keys, message):
         parse_config("tiny", keys.split())
 
 
+def test_evaluations_and_skips_take_the_same_sizes():
+    keys = ["evaluation.every=1k", "evaluation.lengths=[0.5k,1e3]", "data.skip_batches=[1k-1.5k]"]
+    config = parse_config("tiny", keys)
+    assert (config.evaluation.every, config.evaluation.lengths) == (1000, [512, 1000])
+    assert [n for n in (999, 1000, 1500, 1501) if config.data.skips(n)] == [1000, 1500]
+
+
 @pytest.mark.parametrize("command", ["train", "plan", "doctor", "submit", "sweep"])
 def test_every_command_holds_to_the_limits(command, capsys):
     assert main([command, "tiny", "model.layers=1e9"]) == 2

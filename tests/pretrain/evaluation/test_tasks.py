@@ -66,12 +66,11 @@ def test_near_and_far(name, low, high):
 
 @pytest.fixture(scope="module")
 def theirs():
-    """lm-eval's RULER modules. One would download a sentence splitter, so it is given ours."""
+    """lm-eval's RULER modules. One would download a sentence splitter, and is given ours."""
     import nltk
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(nltk, "download", lambda *_: None)
-        patch.setattr(nltk, "sent_tokenize", ruler_needles.sentences)
         yield lambda name: importlib.import_module(f"lm_eval.tasks.ruler.{name}")
 
 
@@ -96,6 +95,7 @@ def ours(name, files, size, length=4096):
 @pytest.mark.parametrize("name", ruler_needles.VARIANTS)
 def test_needle_prompts_are_lm_evals(theirs, files, monkeypatch, name):
     module, generator = theirs("niah_utils"), theirs("prepare_niah")
+    monkeypatch.setattr(generator, "sent_tokenize", ruler_needles.sentences)
     random.seed(0)
     essay, stock = Path(files["essays"]).read_text().split(), generator.get_haystack
     monkeypatch.setattr(
