@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, TypeAdapter, model_validator
