@@ -21,7 +21,8 @@ from data_prep.pool import run_jobs, usable_cores
 from data_prep.selection import Selection
 from data_prep.task_file import TaskFile, run_task
 from data_prep.tasks import TokenizeTask, digest, plan_tasks
-from data_prep.tokenizer_sources import load_tokenizer
+from data_prep.tokenizer import tokenizes_alike
+from data_prep.tokenizer_sources import load_through_transformers, load_tokenizer
 
 
 def prepare(
@@ -64,6 +65,8 @@ class Preparation:
             "text_key": text_key,
             **dataclasses.asdict(self.selection),
         }
+        if self._was_begun_with_another_tokenizer():
+            self._try_released_tokenizer(str(tokenizer))
 
     @property
     def recipe(self) -> str:
@@ -133,6 +136,30 @@ class Preparation:
             rename_into_place(folder, self._target)  # fails if another job has filled it since
         shutil.rmtree(self.work, ignore_errors=True)
         return Dataset(self.out)
+
+    def _was_begun_with_another_tokenizer(self) -> bool:
+        if (self.out / MANIFEST).exists():
+            return Manifest.load(self.out).made_from.get("tokenizer") != self.made_from["tokenizer"]
+        return any(self.work.glob("task-*")) and not any(
+            self._result(task).exists() for task in self.tasks
+        )
+
+    def _try_released_tokenizer(self, name: str) -> None:
+        """What release 0.1 began goes on with the tokenizer as transformers rebuilds it."""
+        if (rebuilt := load_through_transformers(name)) is None:
+            return
+        written, self.made_from["tokenizer"] = self.tokenizer, _hash(rebuilt.files())
+        if self._was_begun_with_another_tokenizer():
+            self.made_from["tokenizer"] = _hash(written.files())
+            return
+        self.tokenizer = rebuilt
+        if not tokenizes_alike(written.backend.to_str(), rebuilt.backend.to_str()):
+            print(
+                f"warning: {self.out} was begun with {name} as transformers rebuilds it, which may "
+                "give other ids than its own files do, and keeps that tokenizer throughout. To "
+                "use those files, prepare into another folder.",
+                file=sys.stderr,
+            )
 
     def _result(self, task: TokenizeTask) -> Path:
         files = digest(part.file for part in task.parts)

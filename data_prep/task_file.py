@@ -35,18 +35,22 @@ def run_task(
     skipped: Counter[str] = Counter()
     examples: dict[str, str] = {}
 
+    def skip(record: Bad, name: str) -> None:
+        if not skip_bad:
+            raise DataError(f"{record.message(name)} (--skip-bad counts such records and goes on.)")
+        skipped[record.reason] += 1
+        examples.setdefault(record.reason, record.message(name))
+
     def documents() -> Iterator[Document]:
         for stream, record in records:
             if not isinstance(record, Bad):
                 yield Document(stream.name, record)
             elif not skip_bad:
-                message = locate(record, stream).message(stream.name)
-                raise DataError(f"{message} (--skip-bad counts such records and goes on.)")
+                skip(locate(record, stream), stream.name)
             else:
-                skipped[record.reason] += 1
                 # Name the part: a line number in the file would mean reading all earlier parts.
                 part = f", part {stream.part + 1} of {stream.parts}" if stream.part else ""
-                examples.setdefault(record.reason, record.message(stream.name + part))
+                skip(record, stream.name + part)
 
     with (
         atomic_file(target) as file,
@@ -55,7 +59,10 @@ def run_task(
         closing(tokenize(documents(), tokenizer, threads)) as batches,
     ):
         for batch in batches:
-            for (_, content), ids in batch:
+            for (name, content), ids in batch:
+                if isinstance(ids, Bad):
+                    skip(ids, name)
+                    continue
                 if len(ids) == 0:
                     skipped["no_tokens" if isinstance(content, str) and content else "empty"] += 1
                     continue

@@ -9,10 +9,12 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from data_prep.atomic import atomic_file
+from data_prep.long_text import PIECE, encode_in_pieces
 from data_prep.manifest import TOKENIZER_FOLDER, StoredFile, TokenizerInfo, token_dtype
 
 END_OF_TEXT = "<|endoftext|>"
 USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[eos]", "<eod>", "[sep]")
+_DECIDE_THE_IDS = ("model", "added_tokens", "normalizer", "pre_tokenizer")
 
 
 class DocumentTokenizer:
@@ -38,7 +40,7 @@ class DocumentTokenizer:
         added = {token.content for token in backend.get_added_tokens_decoder().values()}
         backend.add_special_tokens([t for t in self.special.values() if t not in added])
         if suffix_ids:  # a prompt that ended in EOS would tell the model to start a new document
-            backend.post_processor = _prepending(prefix, self.prefix_ids)
+            backend.post_processor = prepending(prefix, self.prefix_ids)
 
         vocabulary = backend.get_vocab()
         self.eos_id: int = vocabulary[eos]
@@ -47,8 +49,14 @@ class DocumentTokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """The ids of each text, with no special tokens added."""
-        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+        short = [text for text in texts if len(text) <= PIECE]
+        encodings = iter(self.backend.encode_batch_fast(short, add_special_tokens=False))
+        return [
+            np.array(next(encodings).ids, np.uint32)
+            if len(text) <= PIECE
+            else encode_in_pieces(self.backend, text)
+            for text in texts
+        ]
 
     def files(self) -> dict[str, str]:
         """The folder that `AutoTokenizer` loads."""
@@ -93,6 +101,24 @@ class ByteTokenizer(DocumentTokenizer):
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
 
+def id_rules(content: bytes | str) -> dict[str, Any]:
+    """The parts of a tokenizer.json that decide a text's ids, less what only spells them anew."""
+
+    def plain(part: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(part.get("type"), str):  # so it is no vocabulary
+            return {k: v for k, v in part.items() if v not in ("", None) and k != "trim_offsets"}
+        return part
+
+    # `tokenizers` changes the last digits of a unigram score each time it reads one.
+    parts = json.loads(content, object_hook=plain, parse_float=np.float32)
+    return {name: parts.get(name) for name in _DECIDE_THE_IDS}
+
+
+def tokenizes_alike(first: bytes | str, second: bytes | str) -> bool:
+    """Each is the content of a tokenizer.json."""
+    return first == second or id_rules(first) == id_rules(second)
+
+
 def _added_ids(backend: Tokenizer) -> tuple[list[int], list[int]]:
     """The ids that the tokenizer puts before and after a text."""
     # A dummy id stands in for the text, because any real text might give no tokens.
@@ -110,7 +136,7 @@ def _find_end_token(backend: Tokenizer, suffix_ids: list[int]) -> str:
     return next((added[name] for name in USUAL_END_TOKENS if name in added), END_OF_TEXT)
 
 
-def _prepending(tokens: list[str], ids: list[int]) -> processors.TemplateProcessing:
+def prepending(tokens: list[str], ids: list[int]) -> processors.TemplateProcessing:
     if not ids:
         return processors.TemplateProcessing(single="$A", pair="$A $B")
     return processors.TemplateProcessing(

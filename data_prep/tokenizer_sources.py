@@ -1,32 +1,59 @@
-"""Loading the tokenizer that a user names: `bytes`, a file, a folder or a Hugging Face model."""
+"""Loading the tokenizer that a user names: `bytes`, a file, a folder or a Hugging Face model.
+
+The files are read here, since transformers 5 rebuilds a tokenizer from the class that a config
+names, and so replaces the pre-tokenizer that its tokenizer.json has.
+"""
 
 import os
 from pathlib import Path
+from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from data_prep.errors import DataError
-from data_prep.tokenizer import ByteTokenizer, DocumentTokenizer
+from data_prep.model_files import HubFiles, ModelFiles
+from data_prep.sentencepiece_model import converted, read_sentencepiece
+from data_prep.tokenizer import ByteTokenizer, DocumentTokenizer, prepending
 
-ADVICE = "Give `bytes`, a tokenizer.json, a folder with a tokenizer, or a Hugging Face model name."
+ADVICE = (
+    "Give `bytes`, a tokenizer.json, a SentencePiece model, a folder with a tokenizer, or a "
+    "Hugging Face model name."
+)
+_JSON, _CONFIG, _SENTENCEPIECE = "tokenizer.json", "tokenizer_config.json", "tokenizer.model"
+_OLDER_VOCABULARIES = ("vocab.json", "merges.txt", "vocab.txt")
+_ROLES = tuple(f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def load_tokenizer(name: str) -> DocumentTokenizer:
     if name == "bytes":
         return ByteTokenizer()
-    path = Path(os.path.expanduser(name))
-    if path.is_file() and path.name in ("tokenizer.json", "tokenizer_config.json"):
-        path = path.parent  # the config beside it says which token is EOS
-    if path.is_file():
-        return _from_file(path)
-    if path.is_dir():
-        if any((path / file).exists() for file in ("tokenizer_config.json", "config.json")):
-            return _from_transformers(str(path))
-        return _from_file(path / "tokenizer.json")
-    if not is_hub_name(name):
-        raise DataError(f"the tokenizer {name} does not exist. {ADVICE}")
-    name, _, revision = name.partition("@")
-    return _from_transformers(name, revision or None)
+    source = _locate(name)
+    if isinstance(source, ModelFiles):
+        return tokenizer_of(source)
+    return _load(source, {}) or _load_json(source, {})  # which says what is wrong with the file
+
+
+def tokenizer_of(files: ModelFiles) -> DocumentTokenizer:
+    path, settings = files.file(_JSON) or files.file(_SENTENCEPIECE), _settings(files)
+    if path and (tokenizer := _load(path, settings or {})):
+        return tokenizer
+    if settings is None:
+        raise _unloadable(files.name, f"it has no {_JSON}, and no SentencePiece {_SENTENCEPIECE}")
+    for name in _OLDER_VOCABULARIES:  # transformers would take a failed download for no file
+        files.file(name)
+    return _from_transformers(files)
+
+
+def load_through_transformers(name: str) -> DocumentTokenizer | None:
+    """As release 0.1 loaded a tokenizer with a config. None for one that it read directly."""
+    source = None if name == "bytes" else _locate(name)
+    if not isinstance(source, ModelFiles) or _settings(source) is None:
+        return None
+    try:
+        return _from_transformers(source)
+    except DataError:  # then that release cannot have used it
+        return None
 
 
 def is_hub_name(name: str) -> bool:
@@ -38,19 +65,98 @@ def is_hub_name(name: str) -> bool:
     return name != "bytes" and not like_a_path and not os.path.lexists(name)
 
 
-def _from_file(path: Path) -> DocumentTokenizer:
+def _locate(name: str) -> ModelFiles | Path:
+    path = Path(os.path.expanduser(name))
+    is_main = path.name in (_JSON, _CONFIG) or (
+        path.name == _SENTENCEPIECE and not path.with_name(_JSON).exists()
+    )
+    if path.is_file():  # the config beside it says which token is EOS
+        return ModelFiles(str(path.parent)) if is_main else path
+    if path.is_dir():
+        return ModelFiles(str(path))
+    if not is_hub_name(name):
+        raise DataError(f"the tokenizer {name} does not exist. {ADVICE}")
+    name, _, revision = name.partition("@")
+    return HubFiles(name, revision or None)
+
+
+def _settings(files: ModelFiles) -> dict[str, Any] | None:
+    """tokenizer_config.json, with what older tokenizers keep beside it. None without a config."""
+    settings = files.settings(_CONFIG)
+    if settings is None and not files.file("config.json"):
+        return None
+    if settings and "added_tokens_decoder" in settings:
+        return settings
+    added = files.settings("added_tokens.json") or {}
+    return {
+        **(settings or {}),
+        **(files.settings("special_tokens_map.json") or {}),
+        "added_tokens_decoder": {str(id_): {"content": token} for token, id_ in added.items()},
+    }
+
+
+def _load(path: Path, settings: dict[str, Any]) -> DocumentTokenizer | None:
+    """None for a .model that is not SentencePiece's."""
+    try:
+        return (_load_sentencepiece if path.suffix == ".model" else _load_json)(path, settings)
+    except (TypeError, AttributeError, LookupError, ValueError) as error:
+        raise _unloadable(str(path), f"it or its config is not valid ({error})") from None
+
+
+def _load_json(path: Path, settings: dict[str, Any]) -> DocumentTokenizer:
     try:
         backend = Tokenizer.from_file(str(path))
     except Exception as error:  # tokenizers raises nothing narrower
         raise _unloadable(str(path), str(error)) from None
-    return DocumentTokenizer(backend, {})
+    return DocumentTokenizer(backend, _configure(backend, settings))
 
 
-def _from_transformers(name: str, revision: str | None = None) -> DocumentTokenizer:
+def _load_sentencepiece(path: Path, settings: dict[str, Any]) -> DocumentTokenizer | None:
+    if (model := read_sentencepiece(path)) is None:
+        return None
+    backend, own = converted(model, {id_: x["content"] for id_, x in _added(settings)})
+    special = own | _configure(backend, settings)
+    if (bos := special.get("bos_token")) and settings.get("add_bos_token", True):
+        backend.post_processor = prepending([bos], [backend.token_to_id(bos)])
+    return DocumentTokenizer(backend, special)
+
+
+def _configure(backend: Tokenizer, settings: dict[str, Any]) -> dict[str, str]:
+    """Add the tokens that only the config has, in transformers' order. Return those of roles."""
+    special = {role: _content(settings[role]) for role in _ROLES if settings.get(role)}
+    others = settings.get("additional_special_tokens") or settings.get("extra_special_tokens") or []
+    others = others.values() if isinstance(others, dict) else others
+    named = [*special.values(), *map(_content, others)]
+    tokens = [x for _, x in _added(settings)] + [{"content": x} for x in named]
+    present = {token.content for token in backend.get_added_tokens_decoder().values()}
+    new = []
+    for token in tokens:
+        if (content := token["content"]) not in present:
+            flags = {"special": content in named} | {x: token[x] for x in _FLAGS if x in token}
+            new.append(AddedToken(content, **flags))
+            present.add(content)
+    backend.add_tokens(new)
+    backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
+    return special
+
+
+def _added(settings: dict[str, Any]) -> list[tuple[int, dict[str, Any]]]:
+    added = {int(id_): x for id_, x in (settings.get("added_tokens_decoder") or {}).items()}
+    return sorted(added.items())
+
+
+def _content(token: Any) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def _from_transformers(files: ModelFiles) -> DocumentTokenizer:
     from transformers import AutoTokenizer
 
+    name = files.name
     try:
-        loaded = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        loaded = AutoTokenizer.from_pretrained(
+            name, revision=files.revision, trust_remote_code=False
+        )
     except Exception as error:  # from the Hub, the file system, or any of several parsers
         raise _unloadable(name, str(error)) from None
     backend = getattr(loaded, "backend_tokenizer", None)

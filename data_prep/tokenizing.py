@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from data_prep.errors import DataError
+from data_prep.long_text import LONGEST_PIECE, UnsplittableError
+from data_prep.readers import Bad
 from data_prep.tokenizer import DocumentTokenizer
 
 BATCH_CHARACTERS = 1 << 18
@@ -19,7 +21,7 @@ class Document(NamedTuple):
     content: str | np.ndarray  # text, or token ids if the input is already tokenized
 
 
-Batch = list[tuple[Document, np.ndarray]]
+Batch = list[tuple[Document, np.ndarray | Bad]]
 
 
 def tokenize(
@@ -61,6 +63,13 @@ def _encode(tokenizer: DocumentTokenizer, batch: list[Document]) -> Batch:
     except Exception as error:  # tokenizers raises nothing narrower
         if len(batch) > 1:  # to find the document at fault
             return [pair for document in batch for pair in _encode(tokenizer, [document])]
+        if isinstance(error, UnsplittableError):
+            problem = (
+                f"the document that begins {texts[0][:40]!r} has, after character {error.start:,}, "
+                f"a run of some {LONGEST_PIECE:,} that this tokenizer can take only as a whole. "
+                "Split or remove it."
+            )
+            return [(batch[0], Bad("over_limit", problem))]
         raise DataError(
             f"{batch[0].file}: the tokenizer fails on the document that begins {texts[0][:40]!r} "
             f"({error}). Use a tokenizer that covers this text."

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 
-MAX_RECORD = 1 << 26  # characters; a tokenizer needs over 100 bytes of memory for each
+MAX_RECORD = 1 << 26  # characters; a record is held in memory whole, several times over
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 

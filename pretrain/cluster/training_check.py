@@ -3,12 +3,13 @@
 import sys
 
 from data_prep.prepare import Preparation
+from data_prep.tokenizer import tokenizes_alike
 from data_prep.tokenizer_sources import load_tokenizer
 from pretrain.checkpoint.finding import latest_checkpoint
 from pretrain.checkpoint.format import TOKENIZER
 from pretrain.config import Config
 from pretrain.config.steering import Steering
-from pretrain.data.sources import open_sources, tokenizes_alike
+from pretrain.data.sources import open_sources
 from pretrain.errors import UserError
 from pretrain.model.from_config import architecture_from
 from pretrain.runs import lineage, resuming

@@ -17,6 +17,7 @@ from tqdm import tqdm
 from data_prep import remote
 from data_prep.atomic import atomic_file, atomic_path
 from data_prep.inputs import find_files
+from data_prep.model_files import HubFiles, explaining_hub_errors
 from data_prep.tokenizer_sources import load_tokenizer
 from pretrain.errors import UserError
 
@@ -101,12 +102,10 @@ def _fetch_from_hub(download: Download, target: Path) -> str:
     from huggingface_hub import snapshot_download
 
     name, _, revision = download.name.partition("@")
-    try:
-        patterns = _PATTERNS[download.kind]
+    patterns = _PATTERNS[download.kind]
+    with explaining_hub_errors(name):
         snapshot = Path(snapshot_download(name, revision=revision or None, allow_patterns=patterns))
-    except Exception as error:  # from the Hub, the network or the disk
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(f"cannot fetch {download.name} ({cause}); check the name") from None
+    HubFiles(name, snapshot.name).fetch_settings()
     for file in filter(Path.is_file, snapshot.iterdir()):
         if any(file.match(pattern) for pattern in patterns):  # the cache may hold more
             shutil.copyfile(file, target / file.name)

@@ -1,14 +1,12 @@
 """Open a config's data sets, and check that they and the model share one tokenizer."""
 
-import json
 from pathlib import Path
 from typing import NamedTuple
 
 from data_prep.dataset import Dataset
+from data_prep.tokenizer import tokenizes_alike
 from pretrain.config.data import DataConfig
 from pretrain.errors import UserError
-
-_DECIDE_THE_IDS = ("model", "added_tokens", "normalizer", "pre_tokenizer")
 
 
 class Source(NamedTuple):
@@ -61,12 +59,6 @@ def check_tokenizer(source: Source, tokenizer_dir: Path, bos_id: int | None, eos
             f"{dataset.path} was made by another tokenizer than {tokenizer_dir.parent}; "
             f"prepare it again with --tokenizer {tokenizer_dir}"
         )
-
-
-def tokenizes_alike(first: bytes | str, second: bytes | str) -> bool:
-    """Each is the content of a tokenizer.json."""
-    ours, theirs = json.loads(first), json.loads(second)
-    return all(ours.get(part) == theirs.get(part) for part in _DECIDE_THE_IDS)
 
 
 def _check_size(source: Source) -> None:

@@ -15,6 +15,7 @@ from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
 
 from .bundle import imported_sources
+from .generation_trial import GenerationTrial
 from .streamed_model import StreamedModel, relative_error, shape_mismatch
 from .weight_files import WeightFiles
 
@@ -35,11 +36,12 @@ def compare_with_trainer(
     checkpoint: Checkpoint,
     lossless: bool,
     read: Callable[[str], Tensor] | None = None,
+    generate: bool = True,
 ) -> Comparison:
     """Runs the code in `folder`, if it has any. Raises `UserError` past the limit.
 
     `lossless` tells that the export's dtype has rounded no weight. `read` gives weights to run in
-    place of the folder's.
+    place of the folder's. `generate` also tries its tokenizer, its cache and its generation config.
     """
     probe, weights = checkpoint.probe(), WeightFiles.in_folder(folder)
     config = json.loads((folder / "config.json").read_bytes())
@@ -59,18 +61,23 @@ def compare_with_trainer(
             read or weights.read, probe.tokens, probe.ids, (torch.float32, coarsest)
         )
 
-    # How far rounding moves the logits depends on the model, so it is measured on this one.
-    noise = relative_error(rounded, exact)
-    if not noise < 1:
-        raise UserError(
-            f"{checkpoint.path} gives no usable logits in {config['dtype']}, so nothing was "
-            "written; choose a wider --dtype, or an earlier --step"
-        )
-    pruning = 10 * checkpoint.settings["attention"]["tolerance"]  # a stock model prunes nothing
-    limit = max(FLOAT32_LIMIT, pruning, _ROUNDING_MARGIN * noise)
-    error = relative_error(exact, probe.logits)
-    if not error <= limit:
-        raise _differs(checkpoint, f"its logits are off by {error:.1e}, over the limit {limit:.1e}")
+        # How far rounding moves the logits depends on the model, so it is measured on this one.
+        noise = relative_error(rounded, exact)
+        if not noise < 1:
+            raise UserError(
+                f"{checkpoint.path} gives no usable logits in {config['dtype']}, so nothing was "
+                "written; choose a wider --dtype, or an earlier --step"
+            )
+        pruning = 10 * checkpoint.settings["attention"]["tolerance"]  # a stock model prunes nothing
+        limit = max(FLOAT32_LIMIT, pruning, _ROUNDING_MARGIN * noise)
+        error = relative_error(exact, probe.logits)
+        if not error <= limit:
+            cause = f"its logits are off by {error:.1e}, over the limit {limit:.1e}"
+            raise _differs(checkpoint, cause)
+        if generate:
+            trial = GenerationTrial(folder, model, read or weights.read, probe, exact)
+            if cause := trial.failure(limit):
+                raise _differs(checkpoint, cause)
     return Comparison(error, limit)
 
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from .averaging import check_mean, find_steps, read_mean
 from .bundle import write_sources
 from .comparison import Comparison, compare_with_trainer
 from .export_config import own_config, stock_config
+from .export_tokenizer import generation_config, has_qwen_tokenizer, tokenizer_config
 from .model_card import model_card
 from .new_folder import check_vacant, new_folder
 from .origin import GENERATION_CONFIG, ORIGIN, Origin
@@ -46,10 +47,12 @@ def export(
     check: bool = True,
     trust_remote_code: bool = False,
     rescaling: Rescaling | None = None,
+    finish: Callable[[Path], None] = lambda _: None,
 ) -> Exported:
     """`source` is a checkpoint, an import, or a run, which stands for `step` or its newest.
 
-    The weights of several steps are averaged, and all else is the newest one's.
+    The weights of several steps are averaged, and all else is the newest one's. `finish` may add
+    to the folder before it appears.
     """
     check_vacant(out)
     rescaling = rescaling or Rescaling()
@@ -65,15 +68,18 @@ def export(
     # An import has no training dtype, and loses nothing in its source's.
     untrained = origin.dtype if checkpoint.step == 0 else None
     dtype = dtype or untrained or checkpoint.settings["train"]["dtype"]
-    generation = _generation_config(checkpoint)
+    generation = generation_config(checkpoint)
     tokens = {key: generation[key] for key in ("bos_token_id", "eos_token_id")}
     sizes = rescaling.of(checkpoint.architecture, checkpoint.path)
     config = _config(checkpoint, sizes, origin) | tokens | {"dtype": dtype}
+    tokenizer = tokenizer_config(checkpoint, context, _grown_context(checkpoint, config, origin))
     if context is not None:
         config["max_position_embeddings"] = context
 
     with new_folder(out) as folder:
-        _write_tokenizer(checkpoint, folder)
+        copy_tokenizer(checkpoint.path / TOKENIZER, folder)
+        (folder / ORIGIN).unlink(missing_ok=True)
+        _write_json(folder / "tokenizer_config.json", tokenizer)
         _write_json(folder / "config.json", config)
         _write_json(folder / GENERATION_CONFIG, generation)
         _write_weights(checkpoints, folder, config, shard_size)
@@ -82,6 +88,7 @@ def export(
         comparison = _check(folder, checkpoints, config, dtype == untrained) if check else None
         card = model_card(checkpoints, config, origin, comparison)
         (folder / "README.md").write_text(card, encoding="utf-8")
+        finish(folder)
     return Exported(checkpoint.step, config, comparison)
 
 
@@ -92,7 +99,8 @@ def _check(
     if len(checkpoints) == 1:
         return compare_with_trainer(folder, checkpoints[0], lossless)
     comparisons = [
-        compare_with_trainer(folder, x, lossless, partial(_read, [x], config)) for x in checkpoints
+        compare_with_trainer(folder, x, lossless, partial(_read, [x], config), x is checkpoints[-1])
+        for x in checkpoints
     ]
     check_mean(folder, checkpoints)
     return max(comparisons, key=lambda x: x.error / x.limit)
@@ -108,24 +116,18 @@ def _config(checkpoint: Checkpoint, sizes: Architecture, origin: Origin) -> dict
     settings = checkpoint.settings
     lengths = [phase.seq_len for phase in checkpoint.phases] or [settings["train"]["seq_len"]]
     longest = max(*lengths, checkpoint.first_seq_len or 0)
+    # transformers 5 gives every Qwen2 model Qwen's pre-tokenizer, whatever its files say.
+    if origin.model_type == "qwen2" and not has_qwen_tokenizer(checkpoint):
+        origin = origin.model_copy(update={"model_type": "llama"})
     stock = None if checkpoint.encoding_source() else stock_config(sizes, longest, origin)
     return stock or own_config(sizes, settings["attention"]["tolerance"])
 
 
-def _generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    path = checkpoint.path / TOKENIZER / GENERATION_CONFIG
-    imported = json.loads(path.read_bytes()) if path.exists() else {}
-    bos, eos = checkpoint.bos_id, checkpoint.eos_id
-    return {"bos_token_id": bos, "eos_token_id": eos, "pad_token_id": eos} | imported
-
-
-def _write_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
-    """It gains a padding token if it has none, since batches need one."""
-    copy_tokenizer(checkpoint.path / TOKENIZER, folder)
-    (folder / ORIGIN).unlink(missing_ok=True)
-    path = folder / "tokenizer_config.json"
-    tokenizer = json.loads(path.read_bytes())
-    _write_json(path, {"pad_token": tokenizer["eos_token"]} | tokenizer)
+def _grown_context(checkpoint: Checkpoint, config: dict[str, Any], origin: Origin) -> int:
+    """The longest context that training, or a RoPE scaling that it added, has given the model."""
+    stated = 0 if "auto_map" in config else config["max_position_embeddings"]
+    trained = [checkpoint.architecture.trained_length or 0, *(x.seq_len for x in checkpoint.phases)]
+    return max(*trained, stated if stated > origin.context else 0)
 
 
 def _write_weights(

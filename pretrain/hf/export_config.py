@@ -84,7 +84,6 @@ def _family(sizes: Architecture, origin: Origin) -> str | None:
         return "Qwen3"
     if not sizes.qkv_bias:
         return "Llama" if llama_fits and origin.model_type != "mistral" else "Mistral"
-    # transformers 5 gives every Qwen2 model Qwen's pre-tokenizer, whatever its files say.
     if origin.model_type == "qwen2":
         return "Qwen2"
     return "Llama" if llama_fits else None

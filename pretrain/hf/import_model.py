@@ -104,6 +104,7 @@ def _compare(
 ) -> tuple[list[str], Probe]:
     """Check that our model of `sizes` is the source. Return its tensors' names, and the probe."""
     ours = _streamed(DecayForCausalLM, DecayConfig.from_dict(own_config(sizes, tolerance=0)))
+    _use_standard_names(weights, theirs.config.tie_word_embeddings)
     _check_tensors(weights, theirs, ours)
     return list(ours.shapes()), _probe(weights, theirs, ours, vocab_size)
 
@@ -113,6 +114,14 @@ def _streamed(model_class: Any, config: Any) -> StreamedModel:
         return StreamedModel(model_class, config)
     except Exception as error:  # transformers raises whatever the odd value leads to
         raise UnsupportedError(f"its config.json describes no model ({error})") from None
+
+
+def _use_standard_names(weights: WeightFiles, tied: bool) -> None:
+    """transformers also loads a tied model that was saved under other names."""
+    if tied and EMBEDDING.removeprefix("model.") in weights.tensors:  # saved without its head
+        weights.tensors = {f"model.{name}": x for name, x in weights.tensors.items()}
+    if tied and HEAD in weights.tensors and EMBEDDING not in weights.tensors:  # by `save_model`
+        weights.tensors[EMBEDDING] = weights.tensors.pop(HEAD)
 
 
 def _check_tensors(weights: WeightFiles, theirs: StreamedModel, ours: StreamedModel) -> None:

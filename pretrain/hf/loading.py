@@ -1,6 +1,5 @@
 """Open a Hugging Face model, or a run, for decoding and evaluation."""
 
-import hashlib
 import os
 import tempfile
 from collections.abc import Iterator
@@ -12,14 +11,14 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, PretrainedConfig
 
-from pretrain.checkpoint.finding import checkpoint_path, find_checkpoint
-from pretrain.checkpoint.format import MANIFEST, Checkpoint
+from data_prep.model_files import HubFiles
+from pretrain.checkpoint.finding import find_checkpoint
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
 from pretrain.errors import UserError
-from pretrain.runs.backlog import EXPORT_CACHE
 
 from .configuration_decay import DecayConfig
 from .export import export
+from .export_cache import cache_folder, cached_export
 from .modeling_decay import DecayForCausalLM
 from .rescaling import Rescaling, rescaled_model
 
@@ -78,42 +77,22 @@ def as_hugging_face(
     if checkpoint is None:
         if step is not None:
             raise UserError(f"{source} has no checkpoints, so it has no step {step}; give a run")
+        if not is_folder:
+            HubFiles(source).fetch_settings()
         yield (str(path) if is_folder else source), None
         return
-    if not _is_cached(checkpoint):  # only now is it worth reading every weight to find a sound one
+    folder = cache_folder(checkpoint)
+    if not (folder and folder.exists()):  # only now is it worth reading the weights for damage
         checkpoint = find_checkpoint(path, step) or checkpoint
     if checkpoint.encoding_source() and not trust_remote_code:
         raise _untrusted(source)
 
-    if cached := _cache_folder(checkpoint):
-        try:
-            if not cached.exists():
-                export(checkpoint.path, cached, trust_remote_code=trust_remote_code)
-        except UserError:
-            if not cached.exists():  # otherwise another process was quicker
-                raise
+    if cached := cached_export(checkpoint, trust_remote_code):
         yield str(cached), checkpoint.architecture.trained_length
     else:
         with tempfile.TemporaryDirectory() as scratch:
             export(checkpoint.path, Path(scratch, "model"), trust_remote_code=trust_remote_code)
             yield f"{scratch}/model", checkpoint.architecture.trained_length
-
-
-def _cache_folder(checkpoint: Checkpoint) -> Path | None:
-    """Named after the manifest too, since a run may write one step twice."""
-    path = checkpoint.path.resolve()
-    run = path.parent.parent
-    if path != checkpoint_path(run, checkpoint.step):
-        return None
-    digest = hashlib.sha256((path / MANIFEST).read_bytes()).hexdigest()[:12]
-    folder = run / EXPORT_CACHE / f"{path.name}-{digest}"
-    nearest = folder.parent if folder.parent.exists() else run
-    return folder if folder.exists() or os.access(nearest, os.W_OK) else None
-
-
-def _is_cached(checkpoint: Checkpoint) -> bool:
-    folder = _cache_folder(checkpoint)
-    return folder is not None and folder.exists()
 
 
 def _untrusted(name: str) -> UserError:

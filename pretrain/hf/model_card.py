@@ -33,10 +33,13 @@ generate = pipeline("text-generation", "FOLDER_OR_NAME"{trust})
 print(generate("Once upon a time", max_new_tokens=50)[0]["generated_text"])
 ```
 
+For LoRA, give PEFT `target_modules={lora}`.
+
 ## Check
 
 {check}
 """
+_LORA_TARGETS = [f"{x}_proj" for x in ("q", "k", "v", "o", "gate", "up", "down")]
 _OWN_CODE = (
     " The model's code is in the `.py` files here: read them before you trust them. "
     "Where decay-pretrain is installed, its GPU kernels take over."
@@ -91,6 +94,7 @@ def model_card(
         rows="\n".join(f"| {name} | {value} |" for name, value in rows.items()),
         code=_OWN_CODE if own else "",
         trust=", trust_remote_code=True" if own else "",
+        lora=json.dumps(_LORA_TARGETS),
         check=describe_check(comparison, len(steps)),
     )
 

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from pretrain.errors import UserError
 
 ORIGIN, GENERATION_CONFIG = "origin.json", "generation_config.json"
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 class Origin(BaseModel):

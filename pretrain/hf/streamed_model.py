@@ -1,12 +1,16 @@
 """Run a transformers model on a short sequence, with one weight matrix in memory at a time."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import LogitsProcessorList
+
+from pretrain.decoding.patching import replaced
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _STREAMED = re.compile(r"\w_(proj|norm)\.")  # parts of attention that a hook of their own loads
@@ -35,16 +39,59 @@ class StreamedModel:
         ids: Tensor,
         roundings: Sequence[torch.dtype] = (torch.float32,),
     ) -> Tensor:
-        """[roundings, tokens, ids], computed in float32. Call it once.
+        """[roundings, tokens, ids], computed in float32.
 
         Row i has every activation rounded to `roundings[i]`, as a model of that dtype would.
         """
-        body = self._model.model
-        if hasattr(body, "rotary_emb"):  # its frequencies were made on the meta device
-            body.rotary_emb = type(body.rotary_emb)(self.config)
 
         def rounded(x: Tensor) -> Tensor:
             return torch.stack([row.to(to).float() for row, to in zip(x, roundings, strict=True)])
+
+        x = read(EMBEDDING)[tokens].float().expand(len(roundings), -1, -1)
+        with self._streaming(read, rounded) as body:
+            hidden = body(inputs_embeds=rounded(x), use_cache=False, return_dict=True)[0]
+        return rounded(hidden @ self._head(read, ids).T)
+
+    def generated_logits(
+        self, read: Callable[[str], Tensor], tokens: Tensor, ids: Tensor, **options: Any
+    ) -> Tensor:
+        """[steps, ids] from `generate`, made to choose the last of `tokens` after the others.
+
+        There are two steps, unless that token ends the text. `options` are `generate`'s.
+        """
+        head, steps, size = self._head(read, ids), [], self.config.vocab_size
+
+        def project(hidden: Tensor) -> Tensor:
+            steps.append(hidden[0, -1] @ head.T)
+            return hidden.new_zeros(*hidden.shape[:2], size)
+
+        def choose(_: Tensor, scores: Tensor) -> Tensor:
+            return torch.full_like(scores, -1e4).index_fill(1, tokens[-1:], 0)
+
+        prompt = tokens[None, :-1]
+        with (
+            self._streaming(read, lambda x: x) as body,
+            replaced(body, "embed_tokens", _Function(lambda x: read(EMBEDDING)[x].float())),
+            replaced(self._model, "lm_head", _Function(project)),
+            torch.random.fork_rng(devices=[]),
+        ):
+            self._model.generate(
+                prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=2,
+                logits_processor=LogitsProcessorList([choose]), **options,
+            )  # fmt: skip
+        return torch.stack(steps)
+
+    def _head(self, read: Callable[[str], Tensor], ids: Tensor) -> Tensor:
+        return read(EMBEDDING if self.config.tie_word_embeddings else HEAD)[ids].float()
+
+    @contextmanager
+    def _streaming(
+        self, read: Callable[[str], Tensor], rounded: Callable[[Tensor], Tensor]
+    ) -> Iterator[Any]:
+        """Yield the model without its head. Each part loads its weights when it is called."""
+        body = self._model.model
+        if hasattr(body, "rotary_emb"):  # its frequencies were made on the meta device
+            body.rotary_emb = type(body.rotary_emb)(self.config)
 
         def load(prefix: str, module: nn.Module, *_: Any) -> None:
             names = (name for name, _ in module.named_parameters() if not _STREAMED.match(name))
@@ -55,19 +102,24 @@ class StreamedModel:
             module.to("meta")
             return rounded(output)
 
-        for name, module in body.named_modules(prefix="model"):
-            if name.endswith(".self_attn"):  # its gates and sinks are small, and stay loaded
-                load(name, module)
-            elif name.endswith(("_proj", "norm")) and ".encoding." not in name:
-                module.register_forward_pre_hook(partial(load, name))
-                module.register_forward_hook(finish)
-        for layer in body.layers:
-            layer.register_forward_hook(lambda _, __, output: rounded(output))
+        with ExitStack() as hooks:
+            for name, module in body.named_modules(prefix="model"):
+                if name.endswith(".self_attn"):  # its gates and sinks are small, and stay loaded
+                    load(name, module)
+                elif name.endswith(("_proj", "norm")) and ".encoding." not in name:
+                    hooks.enter_context(module.register_forward_pre_hook(partial(load, name)))
+                    hooks.enter_context(module.register_forward_hook(finish))
+            for layer in body.layers:
+                hooks.enter_context(layer.register_forward_hook(lambda _, __, x: rounded(x)))
+            yield body
 
-        x = read(EMBEDDING)[tokens].float().expand(len(roundings), -1, -1)
-        hidden = body(inputs_embeds=rounded(x), use_cache=False, return_dict=True)[0]
-        head = read(EMBEDDING if self.config.tie_word_embeddings else HEAD)[ids].float()
-        return rounded(hidden @ head.T)
+
+class _Function(nn.Module):
+    """Stands in for an embedding or a head. `generate` takes its device from the first weight."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.weight, self.forward = nn.Parameter(torch.empty(0)), function
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:

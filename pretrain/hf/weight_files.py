@@ -59,6 +59,7 @@ def shard_names(index: Path) -> list[str]:
 
 class _Stored(NamedTuple):
     file: Path
+    name: str  # in that file
     shape: tuple[int, ...]
     dtype: str  # in safetensors' spelling, such as BF16
 
@@ -76,7 +77,7 @@ class WeightFiles:
                         if name in self.tensors:
                             raise ValueError(f"{name} is in {self.tensors[name].file.name} too")
                         self.tensors[name] = _Stored(
-                            file, tuple(view.get_shape()), view.get_dtype()
+                            file, name, tuple(view.get_shape()), view.get_dtype()
                         )
             except (OSError, SafetensorError, ValueError) as error:
                 raise UserError(
@@ -92,4 +93,4 @@ class WeightFiles:
 
     def read(self, name: str) -> Tensor:
         with safe_open(self.tensors[name].file, "pt") as opened:
-            return opened.get_tensor(name)
+            return opened.get_tensor(self.tensors[name].name)

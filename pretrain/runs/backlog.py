@@ -4,9 +4,7 @@ A step is due from just before its checkpoint is written until it has results or
 good. Only files say so, which is why a stop, a kill or a requeue loses nothing.
 """
 
-import contextlib
 import shutil
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +15,6 @@ BACKLOG = "backlog"
 EXPORT_CACHE = "export-cache"  # in a run's folder
 ARCHIVE_VARIABLE = "PRETRAIN_ARCHIVE"  # tells a submitted training where its frozen code is
 _DUE, _FAILED, _JOB = "due", "failed", "job"
-_ABANDONED_SECONDS = 6 * 3600  # no export goes so long without a new file
 
 
 class Request(NamedTuple):
@@ -64,10 +61,6 @@ class Request(NamedTuple):
         name = checkpoint_path(self.run_dir, self.step).name
         for export in self.run_dir.glob(f"{EXPORT_CACHE}/{name}-*"):
             shutil.rmtree(export, ignore_errors=True)
-        for draft in self.run_dir.glob(f"{EXPORT_CACHE}/.unfinished-*"):  # left by a kill
-            with contextlib.suppress(OSError):
-                if draft.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                    shutil.rmtree(draft)
         (self.folder / _DUE).unlink(missing_ok=True)
 
     def _read(self, name: str) -> str:

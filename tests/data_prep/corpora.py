@@ -2,7 +2,7 @@
 
 import json
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from data_prep.dataset import Dataset
 from data_prep.inspection import decoded_documents
@@ -69,3 +69,16 @@ def save_tokenizer(tokenizer, folder, **config):
         config = {"tokenizer_class": "PreTrainedTokenizerFast", **config}
         (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return str(folder)
+
+
+def digit_triples():
+    """Like Llama 3's, it reads "1987" as 198 and 7. GPT-2's pre-tokenizer would give 19 and 87."""
+    merges = [("8", "7"), ("1", "9"), ("19", "8")]
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE({token: id_ for id_, token in enumerate(tokens)}, merges))
+    triples = pre_tokenizers.Split(Regex(r"\p{N}{1,3}"), "isolated")
+    spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([triples, spelling])
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    return tokenizer

@@ -1,0 +1,75 @@
+"""Turn a SentencePiece model into a `Tokenizer` that gives SentencePiece's own ids.
+
+transformers can do this too, but its ids change with its version and with the tokenizer's class.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+_SPACE = "▁"
+_NEVER = -1e4  # a score at which a piece such as <0x41> is not read from the text itself
+
+
+def read_sentencepiece(path: Path) -> Any | None:
+    """None for another kind of file. Llama 3's tokenizer.model, for one, is tiktoken's."""
+    from google.protobuf.message import DecodeError
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    try:
+        model = ModelProto.FromString(path.read_bytes())
+    except DecodeError:
+        return None
+    return model if model.pieces else None
+
+
+def converted(model: Any, renamed: dict[int, str]) -> tuple[Tokenizer, dict[str, str]]:
+    """Also returns the tokens of roles such as `eos_token`. `renamed` respells reserved pieces."""
+    spec, kinds = model.trainer_spec, model.SentencePiece
+    names = [renamed.get(id_, x.piece) for id_, x in enumerate(model.pieces)]
+
+    def scores(*wanted: int) -> dict[str, float]:
+        pairs = zip(names, model.pieces, strict=True)
+        return {name: x.score for name, x in pairs if x.type in wanted}
+
+    normal, whole = scores(kinds.NORMAL), scores(kinds.USER_DEFINED)
+    if spec.model_type not in (spec.BPE, spec.UNIGRAM) or spec.treat_whitespace_as_suffix:
+        raise ValueError("only BPE and unigram models that put a space before a word can be read")
+    if spec.model_type == spec.BPE:
+        merges = [
+            (piece[:cut], piece[cut:])
+            for piece in sorted(normal, key=lambda piece: -normal[piece])
+            for cut in range(1, len(piece))
+            if piece[:cut] in normal and piece[cut:] in normal
+        ]
+        core = models.BPE(
+            {name: id_ for id_, name in enumerate(names)}, merges, unk_token=names[spec.unk_id],
+            fuse_unk=True, byte_fallback=spec.byte_fallback, ignore_merges=bool(whole),
+        )  # fmt: skip
+    else:
+        readable = normal | whole
+        vocabulary = [(name, readable.get(name, _NEVER)) for name in names]
+        core = models.Unigram(vocabulary, spec.unk_id, spec.byte_fallback)
+
+    backend = Tokenizer(core)
+    backend.normalizer = _normalizer(model.normalizer_spec)
+    if whole:
+        pattern = "|".join(map(re.escape, sorted(whole, key=len, reverse=True)))
+        backend.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "isolated")
+    strip = decoders.Strip(" ", left=int(model.normalizer_spec.add_dummy_prefix))
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), strip]
+    backend.decoder = decoders.Sequence(steps)
+    backend.add_special_tokens(list(scores(kinds.UNKNOWN, kinds.CONTROL)))
+    ids = {role: getattr(spec, f"{role}_id") for role in ("unk", "bos", "eos", "pad")}
+    return backend, {f"{role}_token": names[id_] for role, id_ in ids.items() if id_ >= 0}
+
+
+def _normalizer(spec: Any) -> normalizers.Normalizer:
+    steps = [normalizers.Precompiled(x) for x in [spec.precompiled_charsmap] if x]
+    if spec.remove_extra_whitespaces:
+        steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
+    if spec.add_dummy_prefix:
+        steps.append(normalizers.Prepend(_SPACE))
+    return normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])

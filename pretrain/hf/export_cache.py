@@ -1,0 +1,81 @@
+"""A run's `export-cache/`: the exports that `generate` and `eval` make for themselves."""
+
+import contextlib
+import hashlib
+import json
+import os
+import sys
+import zlib
+from pathlib import Path
+
+from pretrain.checkpoint.finding import checkpoint_path
+from pretrain.checkpoint.format import MANIFEST, Checkpoint
+from pretrain.errors import UserError
+from pretrain.runs.backlog import EXPORT_CACHE
+
+from .export import export
+from .new_folder import discard
+
+_CHECKSUMS = "checksums.json"
+
+
+def cache_folder(checkpoint: Checkpoint) -> Path | None:
+    """None outside a run. It is named after the manifest too, since a step may be written twice."""
+    path = checkpoint.path.resolve()
+    run = path.parent.parent
+    if path != checkpoint_path(run, checkpoint.step):
+        return None
+    digest = hashlib.sha256((path / MANIFEST).read_bytes()).hexdigest()[:12]
+    return run / EXPORT_CACHE / f"{path.name}-{digest}"
+
+
+def cached_export(checkpoint: Checkpoint, trust_remote_code: bool) -> Path | None:
+    """Made if it is missing or damaged. None if there is no run to keep it, or a read-only one."""
+    folder = cache_folder(checkpoint)
+    if folder is None:
+        return None
+    seen = _identity(folder)
+    if _is_whole(folder):
+        return folder
+    nearest = folder.parent if folder.parent.exists() else folder.parent.parent
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        return None
+    if seen and seen == _identity(folder):  # otherwise another job has just replaced it
+        print(f"{folder} is damaged or has no checksums, so it is made again.", file=sys.stderr)
+        with contextlib.suppress(FileNotFoundError):
+            discard(folder)
+    try:
+        export(checkpoint.path, folder, trust_remote_code=trust_remote_code, finish=_seal)
+    except UserError:
+        if not _is_whole(folder):  # otherwise another job was quicker
+            raise
+    return folder
+
+
+def _seal(folder: Path) -> None:
+    checksums = {path.name: _checksum(path) for path in folder.iterdir()}
+    (folder / _CHECKSUMS).write_text(json.dumps(checksums, indent=2) + "\n")
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        stored = json.loads((folder / _CHECKSUMS).read_bytes())
+        return bool(stored) and all(_checksum(folder / name) == x for name, x in stored.items())
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 22):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.lstat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_ctime_ns
