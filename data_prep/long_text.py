@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
-PIECE, LONGEST_PIECE = 1 << 18, 1 << 22  # characters
+LONG_TEXT = 1 << 20  # characters; a shorter text is taken whole, which is faster
+PIECE, LONGEST_PIECE = 1 << 18, 1 << 22
 MARGIN = 1 << 9  # so many characters beside a cut are not trusted
 
 
@@ -27,7 +28,8 @@ class _Piece(NamedTuple):
     tokens: np.ndarray  # a row each: the id, and the character at which it begins
 
     def between(self, start: int, stop: int) -> np.ndarray:
-        return self.tokens[(start <= self.tokens[:, 1]) & (self.tokens[:, 1] < stop)]
+        reached = np.maximum.accumulate(self.tokens[:, 1])  # a trimmed offset may be out of order
+        return self.tokens[slice(*reached.searchsorted([start, stop]))]
 
 
 def encode_in_pieces(backend: Tokenizer, text: str) -> np.ndarray:
@@ -48,7 +50,7 @@ def encode_in_pieces(backend: Tokenizer, text: str) -> np.ndarray:
                 parts.append(piece.between(done, middle[0])[:, 0].astype(np.uint32))
                 done, piece = middle[0], later
                 continue
-        if (size := 2 * (piece.stop - piece.start)) > LONGEST_PIECE:
+        if (size := piece.stop - piece.start + PIECE) > LONGEST_PIECE:
             raise UnsplittableError(piece.start)
         piece = encode(piece.start, size)
     return np.concatenate([*parts, piece.between(done, len(text) + 1)[:, 0].astype(np.uint32)])

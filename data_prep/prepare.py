@@ -6,7 +6,7 @@ import hashlib
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from data_prep.pool import run_jobs, usable_cores
 from data_prep.selection import Selection
 from data_prep.task_file import TaskFile, run_task
 from data_prep.tasks import TokenizeTask, digest, plan_tasks
-from data_prep.tokenizer import tokenizes_alike
+from data_prep.tokenizer import DocumentTokenizer, tokenizes_alike
 from data_prep.tokenizer_sources import load_through_transformers, load_tokenizer
 
 
@@ -49,6 +49,7 @@ class Preparation:
         tokenizer: str = "bytes",
         text_key: str = "text",
         skip_bad: bool = False,
+        rebuilt: bool = False,  # `is_rebuilt` of the preparation that planned this job
         **selection: Any,
     ) -> None:
         self.selection, self.text_key, self.skip_bad = Selection(**selection), text_key, skip_bad
@@ -65,8 +66,11 @@ class Preparation:
             "text_key": text_key,
             **dataclasses.asdict(self.selection),
         }
-        if self._was_begun_with_another_tokenizer():
-            self._try_released_tokenizer(str(tokenizer))
+        self._tokenizer_name, self.is_rebuilt = str(tokenizer), False
+        if rebuilt or self._was_begun_with_another_tokenizer():
+            self._rebuild_tokenizer_if(
+                lambda: rebuilt or not self._was_begun_with_another_tokenizer()
+            )
 
     @property
     def recipe(self) -> str:
@@ -137,29 +141,40 @@ class Preparation:
         shutil.rmtree(self.work, ignore_errors=True)
         return Dataset(self.out)
 
+    def follow(self, others: Sequence[bytes]) -> None:
+        """Take the rebuilt tokenizer if it alone fits the tokenizer.json of the other sources."""
+
+        def fits() -> bool:
+            return all(tokenizes_alike(x, self.tokenizer.backend.to_str()) for x in others)
+
+        if not (self.is_rebuilt or fits()):
+            self._rebuild_tokenizer_if(fits)
+
+    def _rebuild_tokenizer_if(self, is_wanted: Callable[[], bool]) -> None:
+        """Release 0.1 let transformers rebuild a tokenizer, and what it began must go on alike."""
+        written = self.tokenizer
+        self._use(load_through_transformers(self._tokenizer_name) or written)
+        if self.tokenizer is written or not is_wanted():
+            self._use(written)
+            return
+        self.is_rebuilt = True
+        if not tokenizes_alike(written.backend.to_str(), self.tokenizer.backend.to_str()):
+            print(
+                f"warning: to match what was tokenized before, {self.out} has "
+                f"{self._tokenizer_name} as transformers rebuilds it, which may give other ids "
+                "than its own files do. To use those, prepare every source into a new folder.",
+                file=sys.stderr,
+            )
+
+    def _use(self, tokenizer: DocumentTokenizer) -> None:
+        self.tokenizer, self.made_from["tokenizer"] = tokenizer, _hash(tokenizer.files())
+
     def _was_begun_with_another_tokenizer(self) -> bool:
         if (self.out / MANIFEST).exists():
             return Manifest.load(self.out).made_from.get("tokenizer") != self.made_from["tokenizer"]
         return any(self.work.glob("task-*")) and not any(
             self._result(task).exists() for task in self.tasks
         )
-
-    def _try_released_tokenizer(self, name: str) -> None:
-        """What release 0.1 began goes on with the tokenizer as transformers rebuilds it."""
-        if (rebuilt := load_through_transformers(name)) is None:
-            return
-        written, self.made_from["tokenizer"] = self.tokenizer, _hash(rebuilt.files())
-        if self._was_begun_with_another_tokenizer():
-            self.made_from["tokenizer"] = _hash(written.files())
-            return
-        self.tokenizer = rebuilt
-        if not tokenizes_alike(written.backend.to_str(), rebuilt.backend.to_str()):
-            print(
-                f"warning: {self.out} was begun with {name} as transformers rebuilds it, which may "
-                "give other ids than its own files do, and keeps that tokenizer throughout. To "
-                "use those files, prepare into another folder.",
-                file=sys.stderr,
-            )
 
     def _result(self, task: TokenizeTask) -> Path:
         files = digest(part.file for part in task.parts)

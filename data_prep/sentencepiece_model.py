@@ -3,6 +3,7 @@
 transformers can do this too, but its ids change with its version and with the tokenizer's class.
 """
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Any
@@ -14,15 +15,18 @@ _NEVER = -1e4  # a score at which a piece such as <0x41> is not read from the te
 
 
 def read_sentencepiece(path: Path) -> Any | None:
-    """None for another kind of file. Llama 3's tokenizer.model, for one, is tiktoken's."""
+    """None for a text file. Llama 3's tokenizer.model, for one, is tiktoken's."""
     from google.protobuf.message import DecodeError
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-    try:
-        model = ModelProto.FromString(path.read_bytes())
-    except DecodeError:
+    content = path.read_bytes()
+    with contextlib.suppress(DecodeError):
+        model = ModelProto.FromString(content)
+        if model.pieces and model.HasField("normalizer_spec"):  # which comes last
+            return model
+    if content and b"\0" not in content:
         return None
-    return model if model.pieces else None
+    raise ValueError("it is not a whole SentencePiece model; fetch it again")
 
 
 def converted(model: Any, renamed: dict[int, str]) -> tuple[Tokenizer, dict[str, str]]:

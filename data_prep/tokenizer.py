@@ -9,7 +9,7 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from data_prep.atomic import atomic_file
-from data_prep.long_text import PIECE, encode_in_pieces
+from data_prep.long_text import LONG_TEXT, encode_in_pieces
 from data_prep.manifest import TOKENIZER_FOLDER, StoredFile, TokenizerInfo, token_dtype
 
 END_OF_TEXT = "<|endoftext|>"
@@ -49,11 +49,11 @@ class DocumentTokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """The ids of each text, with no special tokens added."""
-        short = [text for text in texts if len(text) <= PIECE]
+        short = [text for text in texts if len(text) <= LONG_TEXT]
         encodings = iter(self.backend.encode_batch_fast(short, add_special_tokens=False))
         return [
             np.array(next(encodings).ids, np.uint32)
-            if len(text) <= PIECE
+            if len(text) <= LONG_TEXT
             else encode_in_pieces(self.backend, text)
             for text in texts
         ]
@@ -109,7 +109,7 @@ def id_rules(content: bytes | str) -> dict[str, Any]:
             return {k: v for k, v in part.items() if v not in ("", None) and k != "trim_offsets"}
         return part
 
-    # `tokenizers` changes the last digits of a unigram score each time it reads one.
+    # `tokenizers` may change the last digit of a unigram score when it reads one.
     parts = json.loads(content, object_hook=plain, parse_float=np.float32)
     return {name: parts.get(name) for name in _DECIDE_THE_IDS}
 

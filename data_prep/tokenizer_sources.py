@@ -5,6 +5,7 @@ names, and so replaces the pre-tokenizer that its tokenizer.json has.
 """
 
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ ADVICE = (
     "Hugging Face model name."
 )
 _JSON, _CONFIG, _SENTENCEPIECE = "tokenizer.json", "tokenizer_config.json", "tokenizer.model"
-_OLDER_VOCABULARIES = ("vocab.json", "merges.txt", "vocab.txt")
+# Only a tokenizer's class says what these mean, so transformers reads them.
+_VOCABULARIES = ("vocab.json", "merges.txt", "vocab.txt", "spiece.model", "sentencepiece.bpe.model")
 _ROLES = tuple(f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -31,7 +33,7 @@ def load_tokenizer(name: str) -> DocumentTokenizer:
     source = _locate(name)
     if isinstance(source, ModelFiles):
         return tokenizer_of(source)
-    return _load(source, {}) or _load_json(source, {})  # which says what is wrong with the file
+    return _load(source, {}) or _load_json(source, {})
 
 
 def tokenizer_of(files: ModelFiles) -> DocumentTokenizer:
@@ -40,15 +42,15 @@ def tokenizer_of(files: ModelFiles) -> DocumentTokenizer:
         return tokenizer
     if settings is None:
         raise _unloadable(files.name, f"it has no {_JSON}, and no SentencePiece {_SENTENCEPIECE}")
-    for name in _OLDER_VOCABULARIES:  # transformers would take a failed download for no file
+    for name in _VOCABULARIES:  # transformers would take a failed download for no file
         files.file(name)
     return _from_transformers(files)
 
 
 def load_through_transformers(name: str) -> DocumentTokenizer | None:
-    """As release 0.1 loaded a tokenizer with a config. None for one that it read directly."""
+    """As release 0.1 loaded a folder or a Hugging Face name. None for anything else."""
     source = None if name == "bytes" else _locate(name)
-    if not isinstance(source, ModelFiles) or _settings(source) is None:
+    if not isinstance(source, ModelFiles):
         return None
     try:
         return _from_transformers(source)
@@ -96,19 +98,28 @@ def _settings(files: ModelFiles) -> dict[str, Any] | None:
 
 
 def _load(path: Path, settings: dict[str, Any]) -> DocumentTokenizer | None:
-    """None for a .model that is not SentencePiece's."""
+    """None for a text file that is not named .json."""
     try:
-        return (_load_sentencepiece if path.suffix == ".model" else _load_json)(path, settings)
-    except (TypeError, AttributeError, LookupError, ValueError) as error:
-        raise _unloadable(str(path), f"it or its config is not valid ({error})") from None
+        return (_load_json if path.suffix == ".json" else _load_sentencepiece)(path, settings)
+    except (OSError, ValueError) as error:
+        raise _unloadable(str(path), str(error)) from None
+    except (TypeError, AttributeError, LookupError) as error:
+        raise _unloadable(str(path), f"its config is not valid ({error!r})") from None
 
 
 def _load_json(path: Path, settings: dict[str, Any]) -> DocumentTokenizer:
     try:
-        backend = Tokenizer.from_file(str(path))
+        backend = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
     except Exception as error:  # tokenizers raises nothing narrower
         raise _unloadable(str(path), str(error)) from None
-    return DocumentTokenizer(backend, _configure(backend, settings))
+    tokenizer = DocumentTokenizer(backend, _configure(backend, settings))
+    if settings.get("add_bos_token") not in (None, bool(tokenizer.prefix_ids)):
+        print(
+            f"warning: {path} puts {'a' if tokenizer.prefix_ids else 'no'} BOS before a text, and "
+            "is followed, though its config's add_bos_token says otherwise.",
+            file=sys.stderr,
+        )
+    return tokenizer
 
 
 def _load_sentencepiece(path: Path, settings: dict[str, Any]) -> DocumentTokenizer | None:

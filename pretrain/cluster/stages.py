@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from data_prep.dataset import Dataset
 from data_prep.errors import DataError
 from data_prep.inputs import find_files
 from data_prep.manifest import MANIFEST
@@ -73,6 +74,7 @@ def plan_stages(config: Config, site: SiteProfile, steering: Steering = NO_STEER
         for name, source in config.data.named_sources().items()
         if (preparation := _preparation(config, source))
     }
+    _share_tokenizer(config, list(preparations.values()))
     check_training(config, preparations, site, steering)
     stages = [x for name in preparations for x in _prepare(config, name, preparations[name], site)]
 
@@ -168,6 +170,17 @@ def _preparation(config: Config, source: SourceConfig) -> Preparation | None:
         raise DataError(f"{error} To use it as it is, remove its `inputs`.") from None
 
 
+def _share_tokenizer(config: Config, preparations: list[Preparation]) -> None:
+    """Release 0.1 may have begun some of a run's sources, and not the others."""
+    if not preparations:
+        return
+    prepared = [Dataset(x.path) for x in config.data.named_sources().values() if x.is_prepared]
+    begun = [(x.tokenizer_dir / "tokenizer.json").read_bytes() for x in prepared]
+    begun += [x.tokenizer.backend.to_str().encode() for x in preparations if x.is_rebuilt]
+    for preparation in preparations:
+        preparation.follow(begun)
+
+
 def _prepare_settings(config: Config, source: SourceConfig) -> PrepareSettings:
     shared = config.data.model_dump(include={"skip_bad", "deduplicate", "validation_share"})
     return PrepareSettings(
@@ -181,6 +194,8 @@ def _prepare_settings(config: Config, source: SourceConfig) -> PrepareSettings:
 def _prepare(config: Config, name: str, preparation: Preparation, site: SiteProfile) -> list[Stage]:
     data, source = config.data, config.data.named_sources()[name]
     work = _prepare_settings(config, source)
+    if preparation.is_rebuilt:
+        work.options["rebuilt"] = True
     for text in work.inputs:
         _check_no_secret(text)
     suffix, parts = f"-{name}" if data.sources else "", min(len(preparation.tasks), site.array_size)

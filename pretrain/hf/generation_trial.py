@@ -26,7 +26,7 @@ class GenerationTrial(NamedTuple):
     expected: Tensor  # the model's logits for the probe, without a cache
 
     def failure(self, limit: float) -> str | None:
-        """What went wrong. If only an import's generation config is to blame, that is cut down."""
+        """What went wrong. If an import's generation settings are to blame, they are dropped."""
         tokenizer = AutoTokenizer.from_pretrained(
             self.folder, config=self.model.config, trust_remote_code=False
         )
@@ -38,17 +38,21 @@ class GenerationTrial(NamedTuple):
 
         path = self.folder / GENERATION_CONFIG
         settings = json.loads(path.read_bytes())
-        plain = {key: settings[key] for key in TOKEN_IDS}
-        cause = self._generate(settings, tokenizer, limit)
-        if cause and plain != settings and not self._generate(plain, tokenizer, limit):
-            path.write_text(json.dumps(plain, indent=2) + "\n")
-            print(
-                f"warning: with its source's {GENERATION_CONFIG}, {cause}. The export is without "
-                f"{', '.join(key for key in settings if key not in plain)}.",
-                file=sys.stderr,
-            )
+        if not (cause := self._generate(settings, tokenizer, limit)):
             return None
-        return cause
+        kept = {key: settings[key] for key in TOKEN_IDS}
+        if own_fault := self._generate(kept, tokenizer, limit):
+            return own_fault
+        for key in sorted(settings.keys() - kept.keys()):
+            if not self._generate(kept | {key: settings[key]}, tokenizer, limit):
+                kept[key] = settings[key]
+        path.write_text(json.dumps(kept, indent=2) + "\n")
+        print(
+            f"warning: with its source's {GENERATION_CONFIG}, {cause}. The export is without "
+            f"{', '.join(key for key in settings if key not in kept)}.",
+            file=sys.stderr,
+        )
+        return None
 
     def _generate(self, settings: dict[str, Any], tokenizer: Any, limit: float) -> str | None:
         tokens = self.probe.tokens[:_TOKENS]

@@ -26,20 +26,26 @@ class ImportedTokenizer(NamedTuple):
 def import_tokenizer(source: SourceModel, config: Any, parent: Path) -> ImportedTokenizer:
     files = source.files
     files.fetch_settings()
-    info, folder = tokenizer_of(files).save(parent), parent / TOKENIZER_FOLDER
+    tokenizer = tokenizer_of(files)
+    info, folder = tokenizer.save(parent), parent / TOKENIZER_FOLDER
     if info.vocab_size > config.vocab_size:
         raise UnsupportedError(
             f"its tokenizer has {info.vocab_size:,} ids and its vocab_size is {config.vocab_size:,}"
             "; call resize_token_embeddings, and save it again"
         )
 
-    # Only its settings are used, never its ids.
-    theirs = AutoTokenizer.from_pretrained(
-        files.name, revision=files.revision, config=config, trust_remote_code=False
-    )
+    try:  # only its settings are used, never its ids
+        theirs = AutoTokenizer.from_pretrained(
+            files.name, revision=files.revision, config=config, trust_remote_code=False
+        )
+    except Exception as error:  # from any of several parsers
+        cause = str(error).strip().partition("\n")[0]
+        raise UnsupportedError(f"transformers cannot load its tokenizer ({cause})") from None
     path = folder / "tokenizer_config.json"
     # A chat template may name any special token, also one that no document gets.
-    named = {role: x for role, x in theirs.special_tokens_map.items() if isinstance(x, str)}
+    # Those that only the tokenizer's class names are left out, since they would get new ids.
+    added = [x.content for x in tokenizer.backend.get_added_tokens_decoder().values()]
+    named = {role: x for role, x in theirs.special_tokens_map.items() if x in added}
     settings = named | json.loads(path.read_bytes())
     if theirs.model_max_length < _NO_LIMIT:
         settings["model_max_length"] = int(theirs.model_max_length)

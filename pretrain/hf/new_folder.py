@@ -35,8 +35,11 @@ def new_folder(out: Path) -> Iterator[Path]:
                     discard(other)
         draft = _new_draft(target.parent)
         try:
-            with locked(draft):
-                yield draft / "model"
+            with locked(draft) as lock:
+                try:
+                    yield draft / "model"
+                finally:
+                    lock.check()  # a job that stood still for long may have lost its draft
                 rename_into_place(draft / "model", target)
         except OSError:
             if (draft / "model").exists() and _is_taken(out):
@@ -68,7 +71,7 @@ def _is_taken(out: Path) -> bool:
 
 
 def _is_abandoned(draft: Path) -> bool:
-    if (draft / "model").exists() and (draft / ".lock").exists():  # the lock is taken first
+    if any(draft.glob(".lock/*")):
         return lock_holder(draft) is None
     newest = max(path.lstat().st_mtime for path in (draft, *draft.rglob("*")))
     return newest < time.time() - _ABANDONED_SECONDS

@@ -2,6 +2,7 @@
 
 import json
 
+from sentencepiece import SentencePieceTrainer
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from data_prep.dataset import Dataset
@@ -15,6 +16,12 @@ TEXTS = [
     "\ufeffa mark and a NUL\0 inside a record",
     " ",
 ]
+LIKE_LLAMA = {  # for `save_sentencepiece`
+    "model_type": "bpe",
+    "byte_fallback": True,
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+}
 
 
 def json_lines(texts, key="text", end="\n"):
@@ -82,3 +89,13 @@ def digit_triples():
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|endoftext|>"])
     return tokenizer
+
+
+def save_sentencepiece(folder, **options):
+    path = folder / "tokenizer.model"
+    with path.open("wb") as file:
+        SentencePieceTrainer.train(
+            sentence_iterator=iter([*TEXTS[:4], "the second line: x < 0, 41 > 0"] * 3),
+            model_writer=file, vocab_size=360, hard_vocab_limit=False, minloglevel=2, **options,
+        )  # fmt: skip
+    return path

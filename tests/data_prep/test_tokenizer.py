@@ -14,7 +14,10 @@ from data_prep.prepare import prepare
 from data_prep.tokenizer import ByteTokenizer
 from data_prep.tokenizer_sources import load_tokenizer
 from tests.data_prep.corpora import (
+    LIKE_LLAMA,
     TEXTS,
+    digit_triples,
+    save_sentencepiece,
     save_tokenizer,
     small_bpe,
     stream,
@@ -115,7 +118,7 @@ def test_transformers_tokenizes_a_prompt_as_the_shards_do(tmp_path, version):
         if not TRANSFORMERS_4.is_dir():
             pytest.skip(f"needs transformers 4 in {TRANSFORMERS_4}")
         environment["PYTHONPATH"] = str(TRANSFORMERS_4)
-    text = "The first </s> é <|endoftext|> ."
+    text = "The first </s> é <|endoftext|> . 1987"
     tokenizers = {
         "bytes": None,
         "plain": small_bpe(),
@@ -126,6 +129,9 @@ def test_transformers_tokenizes_a_prompt_as_the_shards_do(tmp_path, version):
         "no-eos": word_level({"<unk>": 0, "The": 1}),
     }
     datasets = [prepared(tmp_path / name, [text], source) for name, source in tokenizers.items()]
+    named = prepared(tmp_path / "class", [text], digit_triples(), tokenizer_class="GPT2Tokenizer")
+    model = save_sentencepiece(tmp_path, **LIKE_LLAMA)
+    datasets += [named, prepare([write_corpus(tmp_path, [text])], tmp_path / "sp", tokenizer=model)]
     folders = [dataset.tokenizer_dir for dataset in datasets]
     command = [sys.executable, "-c", LOAD_WITH_TRANSFORMERS, text, *folders]
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,18 +11,27 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import save_model
+from sentencepiece import SentencePieceProcessor
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Tokenizer
 
+from data_prep.prepare import prepare
 from pretrain.checkpoint.finding import checkpoint_path
 from pretrain.errors import UserError
 from pretrain.hf import export as exporting
 from pretrain.hf.export import export
 from pretrain.hf.import_model import import_model
 from pretrain.hf.loading import load_model
-from pretrain.hf.new_folder import new_folder
+from pretrain.hf.new_folder import discard, new_folder
 from pretrain.hf.rescaling import Rescaling
-from tests.data_prep.corpora import digit_triples, save_tokenizer
+from tests.data_prep.corpora import (
+    LIKE_LLAMA,
+    TEXTS,
+    digit_triples,
+    save_sentencepiece,
+    save_tokenizer,
+)
 from tests.pretrain.decoding.tiny import build
+from tests.pretrain.small_runs import in_layout, metrics_of, small_config
 
 TOKENS = torch.arange(20)[None]
 OWN_CODE = Rescaling("length", 64)
@@ -76,6 +86,38 @@ def test_qwen2_stays_qwen2_only_with_qwens_tokenizer(tmp_path, monkeypatch):
         export(imported(tmp_path / "other", "qwen2")[0], tmp_path / "refused")
 
 
+def test_a_source_with_only_a_sentencepiece_model(tmp_path):
+    build("llama", vocab_size=400).save_pretrained(tmp_path / "source")
+    path = save_sentencepiece(tmp_path / "source", **LIKE_LLAMA)
+    import_model(str(path.parent), tmp_path / "in")
+    export(tmp_path / "in", tmp_path / "out")
+    expected = SentencePieceProcessor(str(path)).encode(TEXTS, add_bos=True)
+    assert AutoTokenizer.from_pretrained(tmp_path / "out")(TEXTS).input_ids == expected
+
+
+def test_continued_training_adds_its_eos_and_its_length(texts, tmp_path):
+    def stops_and_length(source, out):
+        export(source, out)
+        model, tokenizer = load_model(str(out))
+        return model.generation_config.eos_token_id, tokenizer.model_max_length
+
+    path = imported(tmp_path, generation={"eos_token_id": 7})[0]
+    data = prepare([texts], tmp_path / "data", tokenizer=path / "tokenizer").path
+    keys = [f"init_from={path}", "train.steps=1", "train.seq_len=160"]
+    in_layout(metrics_of, [small_config(data, tmp_path / "run", *keys, sized=False)])
+    assert stops_and_length(path, tmp_path / "before") == (7, 100)
+    assert stops_and_length(tmp_path / "run", tmp_path / "after") == ([7, 259], 160)
+
+
+@pytest.mark.parametrize("rescaling", [None, OWN_CODE])
+def test_the_card_names_every_matrix_of_a_layer_for_lora(tmp_path, rescaling):
+    export(imported(tmp_path)[0], tmp_path / "out", rescaling=rescaling)
+    card = (tmp_path / "out" / "README.md").read_text()
+    modules = load_model(str(tmp_path / "out"))[0].model.named_modules()
+    linear = {name.rpartition(".")[2] for name, x in modules if isinstance(x, torch.nn.Linear)}
+    assert set(json.loads(re.search(r"target_modules=(\[.*?\])", card)[1])) == linear
+
+
 def test_an_export_generates_whatever_cache_its_source_chose(tmp_path, capsys):
     generation = {"cache_implementation": "static", "do_sample": True, "top_k": 1, "num_beams": 2}
     path, model = imported(tmp_path, generation=generation)
@@ -90,9 +132,11 @@ def test_an_export_generates_whatever_cache_its_source_chose(tmp_path, capsys):
 
 
 def test_settings_with_which_it_cannot_generate_are_left_out_aloud(tmp_path, capsys):
-    export(imported(tmp_path, generation={"bad_words_ids": [[999]]})[0], tmp_path / "out")
-    assert "The export is without bad_words_ids" in capsys.readouterr().err
+    generation = {"bad_words_ids": [[999]], "repetition_penalty": 1.5}
+    export(imported(tmp_path, generation=generation)[0], tmp_path / "out")
+    assert "The export is without bad_words_ids." in capsys.readouterr().err
     back = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert back.generation_config.repetition_penalty == 1.5
     assert back.generate(TOKENS, max_new_tokens=1).shape == (1, 21)
 
 
@@ -169,6 +213,13 @@ def test_the_next_export_removes_a_killed_ones_draft_and_no_live_one(tmp_path):
         process.send_signal(signal.SIGKILL)
     fill(tmp_path / "second", "")
     assert drafts() == {recent.parent}
+
+
+def test_an_export_whose_draft_was_taken_for_dead_writes_nothing(tmp_path):
+    with pytest.raises(UserError, match="lost its lock"), new_folder(tmp_path / "out") as ours:
+        discard(ours.parent)
+        ours.mkdir(parents=True)
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_loser_of_two_exports_is_told_so(tmp_path):
