@@ -16,6 +16,7 @@ from .origin import GENERATION_CONFIG, TOKEN_IDS
 from .streamed_model import StreamedModel, relative_error
 
 _TOKENS = 16
+_LENGTHS = ("max_length", "min_length", "min_new_tokens")
 
 
 class GenerationTrial(NamedTuple):
@@ -59,7 +60,8 @@ class GenerationTrial(NamedTuple):
         if len(tokens) < 2:  # as with --trained-length=1
             return None
         try:
-            config = GenerationConfig.from_dict(settings)
+            others = {key: value for key, value in settings.items() if key not in _LENGTHS}
+            config = GenerationConfig.from_dict(others | {"max_new_tokens": 2})
             found = self.model.generated_logits(
                 self.read, tokens, self.probe.ids, generation_config=config, tokenizer=tokenizer,
                 trust_remote_code=False,

@@ -57,7 +57,7 @@ class StreamedModel:
     ) -> Tensor:
         """[steps, ids] from `generate`, made to choose the last of `tokens` after the others.
 
-        There are two steps, unless that token ends the text. `options` are `generate`'s.
+        `options` are `generate`'s.
         """
         head, steps, size = self._head(read, ids), [], self.config.vocab_size
 
@@ -76,7 +76,7 @@ class StreamedModel:
             torch.random.fork_rng(devices=[]),
         ):
             self._model.generate(
-                prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=2,
+                prompt, attention_mask=torch.ones_like(prompt),
                 logits_processor=LogitsProcessorList([choose]), **options,
             )  # fmt: skip
         return torch.stack(steps)
