@@ -9,6 +9,7 @@ from typing import Any
 
 from data_prep.errors import DataError, TransientError, failed_write
 
+SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _LARGEST_SETTINGS = 1 << 24
 _USUAL_FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
@@ -30,6 +31,13 @@ class ModelFiles:
         """Call it before a library loads the model. They take a failed download for no file."""
         for name in (*_USUAL_FILES, "special_tokens_map.json", "chat_template.jinja"):
             self.file(name)
+
+    def fetch_weights(self) -> None:
+        """As `fetch_settings`, for the safetensors."""
+        if not self.file(SINGLE_FILE):
+            shards = (self.settings(INDEX) or {}).get("weight_map")
+            for name in sorted({*map(str, shards.values())} if isinstance(shards, dict) else ()):
+                self.file(name)
 
     def settings(self, name: str) -> dict[str, Any] | None:
         path = self.file(name)
@@ -66,7 +74,8 @@ class HubFiles(ModelFiles):
                 if is_absent or self._is_absent_offline(name):
                     return None
                 raise
-        self.revision, self._is_pinned = path.parent.name, True
+        if not self._is_pinned:
+            self.revision, self._is_pinned = path.parent.name, True
         return path
 
     def _cached(self, name: str) -> object:

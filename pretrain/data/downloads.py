@@ -18,7 +18,7 @@ from data_prep import remote
 from data_prep.atomic import atomic_file, atomic_path
 from data_prep.inputs import find_files
 from data_prep.model_files import HubFiles, explaining_hub_errors
-from data_prep.tokenizer_sources import load_tokenizer
+from data_prep.tokenizer_sources import load_tokenizer, tokenizer_of
 from pretrain.errors import UserError
 
 FORMAT_VERSION = 1
@@ -105,7 +105,12 @@ def _fetch_from_hub(download: Download, target: Path) -> str:
     patterns = _PATTERNS[download.kind]
     with explaining_hub_errors(name):
         snapshot = Path(snapshot_download(name, revision=revision or None, allow_patterns=patterns))
-    HubFiles(name, snapshot.name).fetch_settings()
+    # If the Hub fails, the snapshot is whatever part of it the cache has.
+    files = HubFiles(name, snapshot.name)
+    files.fetch_settings()
+    tokenizer_of(files)
+    if download.kind == "model":
+        files.fetch_weights()
     for file in filter(Path.is_file, snapshot.iterdir()):
         if any(file.match(pattern) for pattern in patterns):  # the cache may hold more
             shutil.copyfile(file, target / file.name)

@@ -21,7 +21,6 @@ from .export import export
 from .export_cache import cache_folder, cached_export
 from .modeling_decay import DecayForCausalLM
 from .rescaling import Rescaling, rescaled_model
-from .weight_files import INDEX, SINGLE_FILE
 
 _ADVICE = "give a run, an export or a Hugging Face name"
 
@@ -79,7 +78,9 @@ def as_hugging_face(
         if step is not None:
             raise UserError(f"{source} has no checkpoints, so it has no step {step}; give a run")
         if not is_folder:
-            _fetch(HubFiles(source))
+            files = HubFiles(source)
+            files.fetch_settings()
+            files.fetch_weights()
         yield (str(path) if is_folder else source), None
         return
     folder = cache_folder(checkpoint)
@@ -94,13 +95,6 @@ def as_hugging_face(
         with tempfile.TemporaryDirectory() as scratch:
             export(checkpoint.path, Path(scratch, "model"), trust_remote_code=trust_remote_code)
             yield f"{scratch}/model", checkpoint.architecture.trained_length
-
-
-def _fetch(files: HubFiles) -> None:
-    """Fetch the files that a model may lack, since transformers takes a failure for a lack."""
-    files.fetch_settings()
-    if not files.file(SINGLE_FILE):
-        files.file(INDEX)
 
 
 def _untrusted(name: str) -> UserError:

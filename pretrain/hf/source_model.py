@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from data_prep.model_files import HubFiles, ModelFiles
+from data_prep.model_files import INDEX, SINGLE_FILE, HubFiles, ModelFiles
 from pretrain.errors import UserError
 
-from .weight_files import INDEX, SINGLE_FILE, WeightFiles, shard_names
+from .weight_files import WeightFiles, shard_names
 
 _ADVICE = "give a model's folder, or its Hugging Face name"
 

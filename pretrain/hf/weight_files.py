@@ -11,10 +11,10 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from data_prep.model_files import INDEX, SINGLE_FILE
 from pretrain.checkpoint.pieces import save_tensors
 from pretrain.errors import UserError
 
-SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 Shapes = Mapping[str, tuple[int, ...]]
 
 

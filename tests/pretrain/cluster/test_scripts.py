@@ -138,17 +138,6 @@ def test_an_offline_site_runs_on_what_fetch_staged_and_no_file_has_a_secret(web,
     assert "=secret" not in "".join(scripts.values()) + capsys.readouterr().out
 
 
-def test_a_staged_model_keeps_its_name_for_the_card(tmp_path, monkeypatch):
-    snapshot = tmp_path / ("a" * 40)
-    build("llama").save_pretrained(snapshot)
-    byte_tokenizer().save_pretrained(snapshot)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: snapshot)
-    keys = ["init.model=lab/llama@main", f"init_from={tmp_path}/in", f"staging_dir={tmp_path}/s"]
-    assert main(["fetch", "tiny", *keys]) == 0
-    assert main(["export", f"{tmp_path}/in", f"--out={tmp_path}/out"]) == 0
-    assert 'base_model: "lab/llama"' in (tmp_path / "out" / "README.md").read_text()
-
-
 def test_a_tokenizer_is_staged_at_a_commit(texts, tmp_path, capsys):
     keys = [f"data.inputs={texts}", f"data.path={tmp_path}/data", f"staging_dir={tmp_path}/staged"]
     assert dry_run(tmp_path, "125m", *keys, "--site=gpu")[0] == 2

@@ -10,6 +10,7 @@ import threading
 
 import pytest
 
+from pretrain.hf.export import export
 from tests.pretrain.hf.test_sources import source
 
 COMMIT = "a" * 40
@@ -40,8 +41,9 @@ class Hub(http.server.SimpleHTTPRequestHandler):
             ]
             return self.answer(200, json.dumps(listing if words[-1] == COMMIT else []).encode())
         if words[0] == "api":
-            info = {"id": "/".join(words[2:4]), "sha": COMMIT, "siblings": []}
-            return self.answer(200, json.dumps(info).encode())
+            listing = [{"rfilename": x} for x in files]
+            info = {"id": "/".join(words[2:4]), "sha": COMMIT, "siblings": listing}
+            return self.answer(429 if words[2] == "429" else 200, json.dumps(info).encode())
         error, failing, name = words[0], words[1], words[-1]
         if error in ("GatedRepo", "RepoNotFound"):
             return self.answer(401, code=error)
@@ -69,11 +71,12 @@ class Hub(http.server.SimpleHTTPRequestHandler):
 def commands():
     def each(label, name):
         out = name.replace("/", "-") + label.replace(" ", "-")
+        staged = [f"init.model={name}@main", f"init_from={out}-staged"]
         return {
             f"{label} import": ["import", name, f"--out={out}"],
             f"{label} prepare": ["prepare", "text.txt", f"--tokenizer={name}", f"--out={out}-data"],
             f"{label} generate": ["generate", name, "--prompt=1987", "--max-new-tokens=1"],
-            f"{label} fetch": ["fetch", "tiny", f"init.model={name}", f"init_from={out}-staged"],
+            f"{label} fetch": ["fetch", "tiny", "staging_dir=staging", *staged],
         }
 
     return (
@@ -126,6 +129,11 @@ def test_no_failure_is_taken_for_a_missing_file(results, command, case, status, 
         status, said = 0, ""
     found, message = results[1][f"{case} {command}"]
     assert (found, said in message) == (status, True), message
+
+
+def test_a_staged_model_keeps_its_name_for_the_card(results, tmp_path):
+    export(results[0] / "sound-modelsound-staged", tmp_path / "out")
+    assert 'base_model: "sound/model"' in (tmp_path / "out" / "README.md").read_text()
 
 
 def test_each_import_that_was_written_has_the_generation_config(results):
