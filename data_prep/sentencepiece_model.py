@@ -1,6 +1,7 @@
 """Turn a SentencePiece model into a `Tokenizer` that gives SentencePiece's own ids.
 
 transformers can do this too, but its ids change with its version and with the tokenizer's class.
+As in any `Tokenizer`, a control token such as `</s>` is also read from a text.
 """
 
 import contextlib
@@ -48,7 +49,7 @@ def converted(model: Any, renamed: dict[int, str]) -> tuple[Tokenizer, dict[str,
             for cut in range(1, len(piece))
             if piece[:cut] in normal and piece[cut:] in normal
         ]
-        core = models.BPE(
+        core: models.Model = models.BPE(
             {name: id_ for id_, name in enumerate(names)}, merges, unk_token=names[spec.unk_id],
             fuse_unk=True, byte_fallback=spec.byte_fallback, ignore_merges=bool(whole),
         )  # fmt: skip
@@ -71,7 +72,9 @@ def converted(model: Any, renamed: dict[int, str]) -> tuple[Tokenizer, dict[str,
 
 
 def _normalizer(spec: Any) -> normalizers.Normalizer:
-    steps = [normalizers.Precompiled(x) for x in [spec.precompiled_charsmap] if x]
+    steps: list[normalizers.Normalizer] = []
+    if spec.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
     if spec.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
     if spec.add_dummy_prefix:

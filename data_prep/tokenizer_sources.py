@@ -128,7 +128,7 @@ def _load_sentencepiece(path: Path, settings: dict[str, Any]) -> DocumentTokeniz
     backend, own = converted(model, {id_: x["content"] for id_, x in _added(settings)})
     special = own | _configure(backend, settings)
     if (bos := special.get("bos_token")) and settings.get("add_bos_token", True):
-        backend.post_processor = prepending([bos], [backend.token_to_id(bos)])
+        backend.post_processor = prepending([bos], [backend.get_vocab()[bos]])
     return DocumentTokenizer(backend, special)
 
 

@@ -76,8 +76,8 @@ def compare_with_trainer(
             raise _differs(checkpoint, cause)
         if generate:
             trial = GenerationTrial(folder, model, read or weights.read, probe, exact)
-            if cause := trial.failure(limit):
-                raise _differs(checkpoint, cause)
+            if failure := trial.failure(limit):
+                raise _differs(checkpoint, failure)
     return Comparison(error, limit)
 
 

@@ -24,7 +24,7 @@ def generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
     path = checkpoint.path / TOKENIZER / GENERATION_CONFIG
     imported = json.loads(path.read_bytes()) if path.exists() else {}
     bos, eos = checkpoint.bos_id, checkpoint.eos_id
-    generation = dict(zip(TOKEN_IDS, (bos, eos, eos), strict=True))
+    generation: dict[str, Any] = dict(zip(TOKEN_IDS, (bos, eos, eos), strict=True))
     generation |= {key: value for key, value in imported.items() if key not in _RUNTIME_KEYS}
     stops = generation["eos_token_id"]
     stops = stops if isinstance(stops, list) else [stops]

@@ -66,7 +66,7 @@ class GenerationTrial(NamedTuple):
                 self.read, tokens, self.probe.ids, generation_config=config, tokenizer=tokenizer,
                 trust_remote_code=False,
             )  # fmt: skip
-        except Exception as error:  # from transformers, or a user's encoding
-            return "it cannot generate: " + str(error).strip().partition("\n")[0].rstrip(".")
+        except Exception as failure:  # from transformers, or a user's encoding
+            return "it cannot generate: " + str(failure).strip().partition("\n")[0].rstrip(".")
         error = relative_error(found[:2], self.expected[len(tokens) - 2 :][: min(len(found), 2)])
         return None if error <= limit else f"in `generate` its logits are off by {error:.1e}"

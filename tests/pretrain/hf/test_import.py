@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Qwen2Tokenizer
 
 from data_prep.prepare import prepare
 from pretrain.cli.main import main
@@ -39,7 +39,10 @@ SOURCES = {
 def saved(folder, kind, **changes):
     model = build(kind, max_position_embeddings=128, eos_token_id=256, **changes)
     model.save_pretrained(folder)
-    byte_tokenizer().save_pretrained(folder)
+    tokenizer = byte_tokenizer()
+    if kind == "qwen2":  # with any other tokenizer it is exported as Llama
+        tokenizer = Qwen2Tokenizer(tokenizer.get_vocab(), [])
+    tokenizer.save_pretrained(folder)
     return model
 
 
