@@ -31,7 +31,7 @@ SMALLER = {
 # These are only parsed here.
 ELSEWHERE = {
     "HuggingFaceTB|/smol": "a download and minutes of work; test_import.py has the like",
-    "--site|fetch |runs/long|runs/queued": "Slurm; cluster/ has the like",
+    "--site|fetch |runs/long|runs/queued|evals/ruler": "Slurm; cluster/ has the like",
     "sweep |study|runs/pairs": "many runs, or one of them; test_sweep.py has the like",
     "exports/mean": "a longer run; test_averaging.py has the like",
     "runs/steered": "a run of some length; test_change.py and test_rewinding.py have the like",
