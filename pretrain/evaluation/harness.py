@@ -200,7 +200,7 @@ def _wrap(
         generate_until = loglikelihood = loglikelihood_rolling = _replay
 
         def _respond_to_all(self) -> None:
-            documents = defaultdict(list)
+            documents: dict[tuple[str, int, str], list[Any]] = defaultdict(list)
             for name, task in tasks.items():
                 for x in task.instances:
                     documents[name, x.doc_id, x.request_type] += [x] * x.repeats
