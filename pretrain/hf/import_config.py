@@ -107,7 +107,7 @@ def _rope(config: Any) -> dict[str, Any]:
     given = getattr(config, "rope_parameters", None) or {  # the first is transformers 5's
         "rope_theta": config.rope_theta,
         "partial_rotary_factor": getattr(config, "partial_rotary_factor", None),
-        **(config.rope_scaling or {}),
+        **(getattr(config, "rope_scaling", None) or {}),  # Mistral's has none
     }
     given = {key: value for key, value in given.items() if value is not None}
     kind = given.get("rope_type", given.get("type", "default"))

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, Qwen2Tokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from data_prep.prepare import prepare
 from pretrain.cli.main import main
@@ -27,7 +27,8 @@ SOURCES = {
     "llama3": ("llama", {"rope_scaling": {"rope_type": "llama3", **SHORT, **BANDS}}),
     "linear": ("mistral", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
     "yarn": ("qwen2", {"rope_scaling": {"rope_type": "yarn", **SHORT}, "head_dim": "default"}),
-    "longrope": ("qwen3", {"rope_scaling": {"rope_type": "longrope", **SHORT, **FACTORS}}),
+    # transformers 4 reads its original length only from the top level.
+    "longrope": ("qwen3", {"rope_scaling": {"rope_type": "longrope", **SHORT, **FACTORS}} | SHORT),
     "tied": ("qwen3", {"tie_word_embeddings": True}),
     "window": ("mistral", {"sliding_window": 16}),
     "nope layers": ("smollm3", {"no_rope_layer_interval": 2}),
@@ -41,7 +42,8 @@ def saved(folder, kind, **changes):
     model.save_pretrained(folder)
     tokenizer = byte_tokenizer()
     if kind == "qwen2":  # with any other tokenizer it is exported as Llama
-        tokenizer = Qwen2Tokenizer(tokenizer.get_vocab(), [])
+        tokenizer.backend_tokenizer.model.save(str(folder))
+        tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return model
 

@@ -19,9 +19,9 @@ def assert_turns_like(size, ours, theirs, length=65_001):
     """`length` is the `max_position_embeddings` of theirs."""
     options = RopeConfig(**ours).model_dump()
     rope = Rope(Site(0, 1, size, 1, 1, size, slice(None), slice(None)), **options)
-    parameters = {"rope_theta": options["base"], **theirs}
+    parameters = {"rope_theta": options["base"], "rope_scaling": dict(theirs)}
     rotary = LlamaRotaryEmbedding(
-        LlamaConfig(head_dim=size, max_position_embeddings=length, rope_parameters=parameters)
+        LlamaConfig(head_dim=size, max_position_embeddings=length, **parameters)
     )
     q = torch.randn(1, 1, 5, size, generator=torch.Generator().manual_seed(0))
     expected = apply_rotary_pos_emb(q, q, *rotary(q, POSITIONS))[0]
@@ -55,6 +55,7 @@ def test_scalings_are_transformers(size, base, factor, length, limits, truncate,
             ours | {"base": base, "scaling": name, "factor": factor, "original_length": length},
             theirs
             | {"rope_type": name, "factor": factor, "original_max_position_embeddings": length},
+            length,  # transformers 4 reads longrope's original length from here
         )
     assert_turns_like(size, {"base": base}, {"rope_type": "default"})
     assert_turns_like(
@@ -67,9 +68,9 @@ def test_scalings_are_transformers(size, base, factor, length, limits, truncate,
 def test_ntk_is_the_dynamic_scaling_held_at_one_length():
     site = Site(0, 1, 64, 1, 1, 64, slice(None), slice(None))
     ours = Rope(site, scaling="ntk", factor=8.0).frequencies(torch.device("cpu"))
-    parameters = {"rope_type": "dynamic", "factor": 1.0, "rope_theta": 10_000.0}
+    parameters = {"rope_type": "dynamic", "factor": 1.0}
     rotary = LlamaRotaryEmbedding(
-        LlamaConfig(head_dim=64, max_position_embeddings=512, rope_parameters=parameters)
+        LlamaConfig(head_dim=64, max_position_embeddings=512, rope_scaling=parameters)
     )
     rotary(ours, torch.tensor([[8 * 512 - 1]]))
     torch.testing.assert_close(ours, rotary.inv_freq, atol=0, rtol=1e-6)
