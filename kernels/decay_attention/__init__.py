@@ -6,6 +6,7 @@ The names below are the whole public surface.
 """
 
 from .backends import choose_backend
+from .decoding import decoding_step, key_bounds
 from .interface import Stats, attention, ring_attention
 from .zigzag import zigzag_cumsum, zigzag_positions, zigzag_split
 
@@ -13,6 +14,8 @@ __all__ = [
     "Stats",
     "attention",
     "choose_backend",
+    "decoding_step",
+    "key_bounds",
     "ring_attention",
     "zigzag_cumsum",
     "zigzag_positions",

@@ -22,7 +22,7 @@ from .arguments import (
     without_autocast,
 )
 from .backends import choose_backend
-from .block import Block, block_reach, key_norms
+from .block import Block, Partial, add_sinks, block_reach, key_norms
 from .boundaries import Boundaries
 from .method import Attended
 from .method_table import METHODS, ONE_DEVICE, check_method
@@ -93,7 +93,9 @@ def attention(  # type: ignore[misc]  # the overloads spell out only what sets t
         if name == "sdpa":
             return _sdpa(*inputs[:3], scale_of(q, scale))
         if name == "cpu" and not return_stats and _is_decoding_step(inputs):
-            return one_query_attention(_unpruned_block(inputs, window, scale), inputs.sinks)
+            step = one_query_attention(_unpruned_block(inputs, window, scale))
+            row = Partial(step.out, step.lse, None)
+            return row.out if inputs.sinks is None else add_sinks(row, inputs.sinks).out
     result = _attend(inputs, None, window, scale, tolerance, name)
     return (
         (result.out, _stats(inputs, None, scale, tolerance, result)) if return_stats else result.out

@@ -5,15 +5,22 @@ import math
 import torch
 from torch import Tensor
 
-from .block import Block, working_dtype
+from .block import Block, for_heads, working_dtype
 
 
 def reference_attention(block: Block, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
     """Return the output and the log-sum-exp of a causal block."""
+    weights, lse = reference_weights(block, sinks)
+    v = for_heads(block.keys.v.to(weights.dtype), weights.shape[1])
+    return (weights @ v).to(block.queries.q.dtype), lse
+
+
+def reference_weights(block: Block, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    """[batch, heads, m, n], and the log-sum-exp. A row sums to 1 less its sink's share."""
     queries, keys = block.queries, block.keys
     dtype = working_dtype(queries.q)
     group = queries.q.shape[1] // keys.k.shape[1]
-    k, v = (x.to(dtype).repeat_interleave(group, 1) for x in (keys.k, keys.v))
+    k = keys.k.to(dtype).repeat_interleave(group, 1)
     m, n = queries.q.shape[2], k.shape[2]
 
     logits = block.scale * queries.q.to(dtype) @ k.mT
@@ -37,9 +44,9 @@ def reference_attention(block: Block, sinks: Tensor | None) -> tuple[Tensor, Ten
     # An empty row keeps finite logits, so that its gradient is 0 and not NaN.
     empty = ~visible.any(-1, keepdim=True)
     logits = logits.masked_fill(~visible, -math.inf).masked_fill(empty, 0)
-    out = (logits.softmax(-1) @ v).masked_fill(empty, 0)
+    weights = logits.softmax(-1).masked_fill(empty, 0)
     lse = logits.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
     if sinks is not None:
-        out = out * torch.sigmoid(logits.logsumexp(-1) - sinks[:, None])[..., None]
+        weights = weights * torch.sigmoid(logits.logsumexp(-1) - sinks[:, None])[..., None]
         lse = torch.logaddexp(lse, sinks[:, None])
-    return out.to(queries.q.dtype), lse.detach()
+    return weights, lse.detach()

@@ -22,7 +22,7 @@ def forward(block: Block, running: Partial | None, dtype: torch.dtype) -> tuple[
     launch, block = tuning_for(block).forward, _readable_block(block)
     q, rate = block.queries[:2]
     result = running or Partial(_vectors_like(q, dtype), _scalars_like(q), _scalars_like(rate))
-    with _on_device(q):
+    with on_device(q):
         schedule = Schedule(block, None if running is None else running.lse, None)
         runs = schedule.key_runs(launch)
         _launch(forward_kernel, launch, schedule, runs, (q,), result, add=running is not None)
@@ -33,7 +33,7 @@ def backward(
     block: Block, upstream: Upstream, totals: Gradients | None, dtype: torch.dtype
 ) -> Gradients:
     tuning, block, add = tuning_for(block), _readable_block(block), totals is not None
-    upstream = upstream._replace(d_out=_readable(upstream.d_out), out=_readable(upstream.out))
+    upstream = upstream._replace(d_out=readable(upstream.d_out), out=readable(upstream.out))
     (q, rate, query_clock, *_), (k, v, exposure, key_clock, *_) = block.queries, block.keys
     learned = is_learned(key_clock)
     totals = totals or Gradients(
@@ -45,7 +45,7 @@ def backward(
         exposure=_scalars_like(exposure),
         key_clock=_scalars_like(key_clock if learned else None),
     )
-    with _on_device(q):
+    with on_device(q):
         schedule = Schedule(block, upstream.lse, upstream)
         launch, held = tuning.query_backward, (q, upstream.d_out)
         runs = schedule.key_runs(launch)
@@ -56,11 +56,11 @@ def backward(
     return totals
 
 
-def _on_device(x: Tensor) -> contextlib.AbstractContextManager[object]:
+def on_device(x: Tensor) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext()
 
 
-def _readable(x: Tensor) -> Tensor:
+def readable(x: Tensor) -> Tensor:
     """Copy only the vectors that the kernels cannot read as they are."""
     if triton.knobs.runtime.interpret and x.dtype == torch.bfloat16:
         x = x.float()  # the interpreter's bfloat16 products are wrong
@@ -70,8 +70,8 @@ def _readable(x: Tensor) -> Tensor:
 def _readable_block(block: Block) -> Block:
     queries, keys = block.queries, block.keys
     return block._replace(
-        queries=queries._replace(q=_readable(queries.q)),
-        keys=keys._replace(k=_readable(keys.k), v=_readable(keys.v)),
+        queries=queries._replace(q=readable(queries.q)),
+        keys=keys._replace(k=readable(keys.k), v=readable(keys.v)),
     )
 
 

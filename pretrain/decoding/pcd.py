@@ -139,8 +139,9 @@ def _in_turn(
     output.logits = torch.cat([output.logits, local])
     for layer in getattr(cache, "layers", [])[: len(second.layers)]:
         other = second.layers.pop(0)
-        layer.keys = torch.cat([layer.keys, other.keys])
-        layer.values = torch.cat([layer.values, other.values])
+        for name, x in vars(layer).items():  # keys, values, and in our models the gates
+            if isinstance(x, Tensor):
+                setattr(layer, name, torch.cat([x, getattr(other, name)]))
     return output
 
 

@@ -22,6 +22,7 @@ _ATTENTION = (
     "cpu_schedule",
     "cpu_strips",
     "cpu_tiles",
+    "decoding",
     "interface",
     "messages",
     "method",
@@ -38,6 +39,7 @@ _MODULES = (
     f"pretrain.hf.{ENTRY}",
     "pretrain.hf.configuration_decay",
     "pretrain.hf.gate_cache",
+    "pretrain.hf.token_info",
     "pretrain.config.encoding_parts",
     *(f"pretrain.model.{name}" for name in _ENCODINGS),
     *(f"decay_attention.{name}" for name in _ATTENTION),
@@ -47,7 +49,7 @@ _PROJECT_IMPORT = re.compile(
 )
 _PREFER_INSTALLED = """
 try:  # the installed package adds the GPU kernels
-    from decay_attention import attention
+    from decay_attention import attention, decoding_step
 except ImportError:
     pass
 

@@ -80,3 +80,14 @@ class DecayConfig(PretrainedConfig):
         self.length_scale = length_scale
         self.trained_length = trained_length
         self.slope_order = slope_order
+
+    # transformers reads these two to make a cache whose layers keep only their windows.
+    @property
+    def layer_types(self) -> list[str]:
+        pattern = getattr(self, "layer_windows", None) or [0]  # the base class asks early
+        windows = (pattern[i % len(pattern)] for i in range(getattr(self, "num_hidden_layers", 0)))
+        return ["sliding_attention" if window else "full_attention" for window in windows]
+
+    @property
+    def sliding_window(self) -> int | None:
+        return max(getattr(self, "layer_windows", None) or [0]) or None

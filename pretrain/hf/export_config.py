@@ -60,6 +60,8 @@ def own_config(sizes: Architecture, tolerance: float) -> dict[str, Any]:
             "AutoConfig": "configuration_decay.DecayConfig",
             "AutoModel": f"{ENTRY}.DecayModel",
             "AutoModelForCausalLM": f"{ENTRY}.DecayForCausalLM",
+            "AutoModelForSequenceClassification": f"{ENTRY}.DecayForSequenceClassification",
+            "AutoModelForTokenClassification": f"{ENTRY}.DecayForTokenClassification",
         },
         **_sizes(sizes),
         "max_position_embeddings": ANY_LENGTH,

@@ -3,24 +3,42 @@
 This file is copied into exports, with the files that it imports.
 """
 
+import math
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, GenerationMixin, PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.modeling_layers import GenericForTokenClassification, GradientCheckpointingLayer
+from transformers.modeling_outputs import (
+    BaseModelOutputWithPast,
+    CausalLMOutputWithPast,
+    SequenceClassifierOutputWithPast,
+)
 from transformers.utils import can_return_tuple
 
+from decay_attention.arguments import (
+    Inputs,
+    causal_block,
+    checked,
+    checked_window,
+    scale_of,
+    with_clock,
+    without_autocast,
+)
+from decay_attention.block import for_heads
+from decay_attention.decoding import decoding_step
 from decay_attention.interface import attention
+from decay_attention.reference import reference_weights
 from pretrain.model.architecture import Architecture
 from pretrain.model.builtin_encodings import Gate
 from pretrain.model.encoding import Encoded, Encoding
 from pretrain.model.length_scale import blank
 
 from .configuration_decay import SHARED_KEYS, DecayConfig
-from .gate_cache import with_cached
+from .gate_cache import adopt
+from .token_info import TokenInfo, seen_keys, steady_mask, token_info
 
 USER_ENCODING: type[Encoding] | None = None
 # transformers 5 renamed `past_key_values` along the way. We take either, and return its own.
@@ -42,35 +60,12 @@ def architecture_of(config: DecayConfig) -> Architecture:
     )
 
 
-class TokenInfo(NamedTuple):
-    """Where the tokens of a call lie."""
-
-    positions: Tensor  # [batch, new tokens]
-    mask: Tensor | None  # [batch, cached and new tokens], False on padding
-    doc_ids: Tensor | None  # [batch, new tokens], if documents are packed
-
-
-def _token_info(x: Tensor, mask: Tensor | None, positions: Tensor | None, cached: int) -> TokenInfo:
-    batch, tokens = x.shape[:2]
-    doc_ids = None
-    if mask is not None:
-        if mask.shape != (batch, cached + tokens):
-            raise ValueError(
-                f"attention_mask must be [batch, cached + new tokens] = {[batch, cached + tokens]}"
-                f"; got {list(mask.shape)}"
-            )
-        mask = None if mask.all() else mask.bool()
-    elif positions is not None and not cached:
-        # As in a stock Llama: with no mask, positions that start again mark packed documents.
-        restarts = positions.diff(prepend=positions[:, :1] - 1) <= 0
-        doc_ids = restarts.cumsum(-1).expand(batch, -1) if restarts.any() else None
-    if positions is None:
-        positions = (
-            torch.arange(cached, cached + tokens, device=x.device)
-            if mask is None
-            else (mask.cumsum(-1)[:, cached:] - 1).clamp(min=0)
+def check_implementation(name: Any) -> None:
+    if name not in (None, "sdpa", "eager"):
+        raise ValueError(
+            f"attn_implementation={name!r} knows nothing of this model's decay, and would give "
+            "wrong results; use transformers' own generate, with 'sdpa' or 'eager', which apply it"
         )
-    return TokenInfo(positions.expand(batch, tokens), mask, doc_ids)
 
 
 class DecayAttention(nn.Module):
@@ -104,29 +99,33 @@ class DecayAttention(nn.Module):
         for name, value in self.new_encoding().named_buffers():
             self.encoding.get_buffer(name).copy_(value)
 
-    def forward(self, x: Tensor, info: TokenInfo, cache: Any) -> Tensor:
-        positions, mask, doc_ids = info
+    def forward(
+        self, x: Tensor, info: TokenInfo, cache: Any, with_weights: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
         q, k, v = (
             projection(x).unflatten(-1, (-1, self.config.head_dim)).transpose(1, 2)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
-        q, k, rate, exposure, tick = self.encoding(x, self.q_norm(q), self.k_norm(k), positions)
-        q, k = q.to(v.dtype), k.to(v.dtype)
-        if cache is not None:
-            k, v, (exposure, tick) = with_cached(cache, self.layer, k, v, (exposure, tick))
-        if tick is not None and mask is not None:
-            tick = tick * mask[:, None]
-        clock = None if tick is None else tick.double().cumsum(-1)
-        options: dict[str, Any] = {"rate": rate, "exposure": exposure, "clock": clock}
-        options |= {"doc_ids": doc_ids, "key_mask": mask}
-        q = self.scaled_queries(Encoded(q, k, rate, exposure, tick), positions, options)
-        out = attention(
-            q, k, v, **options, window=self.window, sinks=self.sinks,
-            tolerance=self.config.attention_tolerance,
-        )  # fmt: skip
+        q, k, rate, exposure, tick = self.encoding(
+            x, self.q_norm(q), self.k_norm(k), info.positions
+        )
+        encoded = Encoded(q.to(v.dtype), k.to(v.dtype), rate, exposure, tick)
+        seen, options = seen_keys(encoded, v, info, cache, self.layer, not with_weights)
+        k, v, weights = seen.keys, seen.values, None
+        q = self.scaled_queries(Encoded(encoded.q, k, *encoded[2:]), info.positions, options)
+        options = options | {"window": self.window, "sinks": self.sinks}
+        if with_weights:
+            out, weights = _written_out(q, k, v, **options)
+            if seen.columns is not None:  # a column for each token so far, whichever are kept
+                columns = seen.columns.clamp(min=0)[:, :, None].expand_as(weights)
+                tokens = int(cache.layers[self.layer].get_seq_length())
+                weights = weights.new_zeros(*q.shape[:3], tokens).scatter_add(3, columns, weights)
+        else:
+            attend = _decoded if "bounds" in options else attention
+            out = attend(q, k, v, **options, tolerance=self.config.attention_tolerance)
         if self.output_gate is not None:
             out = out * self.output_gate(x, slice(None)).sigmoid().to(out.dtype)[..., None]
-        return self.o_proj(out.transpose(1, 2).flatten(2))
+        return self.o_proj(out.transpose(1, 2).flatten(2)), weights
 
     def scaled_queries(
         self, encoded: Encoded, positions: Tensor, options: dict[str, Any]
@@ -137,13 +136,30 @@ class DecayAttention(nn.Module):
             return encoded.q
 
         def log_keys(window: int | None) -> Tensor:
-            q, k, tolerance = blank(encoded.q), blank(encoded.k), self.config.attention_tolerance
-            stats = attention(
-                q, k, k, **options, window=window, tolerance=tolerance, return_stats=True
-            )[1]
-            return stats.lse
+            q, others = blank(encoded.q), options | {"window": window}
+            others["tolerance"] = self.config.attention_tolerance
+            if "bounds" in options:  # any keys serve beside a query of 0, and these need no copy
+                k = encoded.k[..., : q.shape[3]]
+                return decoding_step(q[..., : k.shape[3]], k, k, **others).lse
+            k = blank(encoded.k)
+            return attention(q, k, k, **others, return_stats=True)[1].lse
 
         return scale.queries(encoded, positions, log_keys)
+
+
+def _decoded(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    return decoding_step(q, k, v, **options).out
+
+
+def _written_out(
+    q: Tensor, k: Tensor, v: Tensor, window: int | None, **gates: Any
+) -> tuple[Tensor, Tensor]:
+    """The output is made from the weights, so that they get gradients, as a stock model's do."""
+    inputs = with_clock(checked(Inputs(q, k, v, **gates), tolerance=0))
+    with without_autocast(q.device):
+        block = causal_block(inputs, scale_of(q, None), math.inf, checked_window(window))
+        weights = reference_weights(block, inputs.sinks)[0].to(v.dtype)
+        return weights @ for_heads(v, q.shape[1]), weights
 
 
 class SwiGLU(nn.Module):
@@ -165,8 +181,14 @@ class DecayLayer(GradientCheckpointingLayer):
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = SwiGLU(config)
 
-    def forward(self, x: Tensor, info: TokenInfo, cache: Any) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), info, cache)
+    def forward(
+        self, x: Tensor, info: TokenInfo, cache: Any, attentions: list[Tensor] | None = None
+    ) -> Tensor:
+        """The weights go to `attentions`, since hooks expect a layer to return one tensor."""
+        out, weights = self.self_attn(self.input_layernorm(x), info, cache, attentions is not None)
+        if attentions is not None:
+            attentions.append(weights)
+        x = x + out
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -175,6 +197,16 @@ class DecayPreTrainedModel(PreTrainedModel):
     base_model_prefix = "model"
     _no_split_modules = ("DecayLayer",)
     supports_gradient_checkpointing = True
+    _supports_sdpa = _can_compile_fullgraph = True
+
+    def __init__(self, config: DecayConfig) -> None:
+        check_implementation(config._attn_implementation)
+        super().__init__(config)
+
+    def set_attn_implementation(self, attn_implementation: Any, **_: Any) -> None:
+        """transformers' own would only warn, and change nothing."""
+        check_implementation(attn_implementation)
+        self.config._attn_implementation = attn_implementation
 
     def initialize_weights(self) -> None:
         super().initialize_weights()
@@ -189,6 +221,7 @@ class DecayModel(DecayPreTrainedModel):
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(DecayLayer(config, i) for i in range(config.num_hidden_layers))
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.windows = [layer.self_attn.window for layer in self.layers]
         self.gradient_checkpointing = False
         self.post_init()
 
@@ -203,8 +236,10 @@ class DecayModel(DecayPreTrainedModel):
         use_cache: bool | None = None,
         output_hidden_states: bool | None = None,
         cache: Any = None,
+        output_attentions: bool | None = None,
         **_: Any,
     ) -> BaseModelOutputWithPast:
+        check_implementation(self.config._attn_implementation)  # a server may set it at any time
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("give exactly one of input_ids and inputs_embeds")
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
@@ -214,24 +249,27 @@ class DecayModel(DecayPreTrainedModel):
         if self.training and self.gradient_checkpointing and torch.is_grad_enabled():
             cache = None  # the recomputation would add every token a second time
         elif cache is None and use_cache:
-            cache = DynamicCache()
-        if cache is not None and not isinstance(cache, DynamicCache):
-            raise ValueError(f"this model needs a DynamicCache, not a {type(cache).__name__}")
-        cached = 0 if cache is None else cache.get_seq_length()
-        info = _token_info(x, attention_mask, position_ids, cached)
+            cache = DynamicCache(config=self.config)
+        if cache is not None:
+            adopt(cache, self.windows)
+        info = token_info(x, attention_mask, position_ids, cache)
 
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
+        if output_attentions is None:
+            output_attentions = self.config.output_attentions
         states = []
+        attentions: list[Tensor] | None = [] if output_attentions else None
         for layer in self.layers:
             if output_hidden_states:
                 states.append(x)
-            x = layer(x, info, cache)
+            x = layer(x, info, cache, attentions)
         x = self.norm(x)
         return BaseModelOutputWithPast(
             last_hidden_state=x,
             **{_CACHE: cache},
             hidden_states=(*states, x) if states else None,
+            attentions=tuple(attentions) if attentions else None,
         )
 
 
@@ -279,4 +317,68 @@ class DecayForCausalLM(DecayPreTrainedModel, GenerationMixin):
             logits=logits,
             **{_CACHE: result.get(_CACHE)},
             hidden_states=result.hidden_states,
+            attentions=result.attentions,
         )
+
+    def create_masks_for_generate(self, attention_mask: Tensor | None, **inputs: Any) -> Any:
+        """`generate` calls this for a static cache. Its own mask would be tokens × tokens."""
+        cache = inputs["cache"] if "cache" in inputs else inputs["past_key_values"]
+        adopt(cache, self.model.windows)  # before any compiled step
+        return None if attention_mask is None else steady_mask(attention_mask, cache)
+
+
+class DecayForSequenceClassification(DecayPreTrainedModel):
+    def __init__(self, config: DecayConfig) -> None:
+        super().__init__(config)
+        self.num_labels = config.num_labels
+        self.model = DecayModel(config)
+        self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Any = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        **others: Any,
+    ) -> SequenceClassifierOutputWithPast:
+        """Scores each row's last token that is not padding, by the mask or else by its id."""
+        result = self.model(
+            input_ids, attention_mask, position_ids, past_key_values, inputs_embeds,
+            return_dict=True, **others,
+        )  # fmt: skip
+        logits = self.score(result.last_hidden_state)
+        batch, tokens = logits.shape[:2]
+        real = torch.arange(tokens, device=logits.device).expand(batch, -1)
+        padding = getattr(self.config, "pad_token_id", None)
+        if attention_mask is not None:
+            real = real * attention_mask[:, -tokens:].to(real.device, torch.bool)
+        elif input_ids is not None and padding is not None:
+            real = real * (input_ids != padding).to(real.device)
+        pooled = logits[torch.arange(batch, device=real.device), real.argmax(-1)]
+        loss = None
+        if labels is not None:
+            loss = self.loss_function(labels=labels, pooled_logits=pooled, config=self.config)
+        return SequenceClassifierOutputWithPast(
+            loss=loss,
+            logits=pooled,
+            **{_CACHE: result.get(_CACHE)},
+            hidden_states=result.hidden_states,
+            attentions=result.attentions,
+        )
+
+
+class DecayForTokenClassification(GenericForTokenClassification, DecayPreTrainedModel):
+    def __init__(self, config: DecayConfig) -> None:
+        # The generic one would call AutoModel, which asks again whether to trust this file.
+        DecayPreTrainedModel.__init__(self, config)
+        self.num_labels = config.num_labels
+        self.model = DecayModel(config)
+        dropout = getattr(config, "classifier_dropout", None)
+        self.dropout = nn.Dropout(0.1 if dropout is None else dropout)  # as Llama's
+        self.score = nn.Linear(config.hidden_size, config.num_labels)
+        self.post_init()

@@ -1,0 +1,117 @@
+"""Where a call's tokens lie, and which keys they see. This file is copied into exports."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from decay_attention.decoding import key_bounds
+from pretrain.model.encoding import Encoded
+
+from .gate_cache import Entries, needs_gradient, taken
+
+
+class TokenInfo(NamedTuple):
+    positions: Tensor  # [batch, new tokens]
+    mask: Tensor | None  # [batch, cached and new tokens], False on padding
+    new_mask: Tensor | None  # its columns for the new tokens
+    doc_ids: Tensor | None  # [batch, new tokens], if documents are packed
+
+
+def token_info(x: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Any) -> TokenInfo:
+    """Values only choose between a quick way and a general one, so torch.compile needs none."""
+    batch, tokens = x.shape[:2]
+    cached = 0 if cache is None else cache.get_seq_length()  # a tensor, in a static cache
+    columns, doc_ids = torch.arange(tokens, device=x.device) + cached, None
+    on_host = not torch.compiler.is_compiling()
+    if mask is not None:
+        if on_host or cache is None or not cache.is_compileable:
+            _check_mask(mask, batch, cached + tokens, cache is not None and cache.is_compileable)
+        mask = None if on_host and mask.all() else mask.bool()
+    elif positions is not None and (cache is None or cache.layers[0].is_empty):
+        # As in a stock Llama: with no mask, positions that start again mark packed documents.
+        restarts = positions.diff(prepend=positions[:, :1] - 1) <= 0
+        if not on_host or restarts.any():
+            doc_ids = restarts.cumsum(-1).expand(batch, -1)
+    if positions is None:
+        positions = columns if mask is None else (mask.cumsum(-1)[:, columns] - 1).clamp(min=0)
+    new_mask = None if mask is None else mask[:, columns]
+    return TokenInfo(positions.expand(batch, tokens), mask, new_mask, doc_ids)
+
+
+def _check_mask(mask: Any, batch: int, tokens: Any, static: bool) -> None:
+    shape = list(getattr(mask, "shape", ()))
+    fits = len(shape) == 2 and (shape[1] >= tokens if static else shape[1] == tokens)
+    if not fits or shape[0] != batch:
+        raise ValueError(
+            f"attention_mask must be [batch, cached + new tokens] = {[batch, int(tokens)]}; "
+            f"got {shape}"
+        )
+
+
+def steady_mask(mask: Tensor, cache: Any) -> Tensor:
+    """Widen a static cache's mask, so that a compiled step does not meet a new size each time."""
+    width, room = mask.shape[1], max(layer.max_cache_len for layer in cache.layers)
+    return pad(mask, (0, (room if width <= room else 1 << width.bit_length()) - width), value=1)
+
+
+def seen_keys(
+    encoded: Encoded, v: Tensor, info: TokenInfo, cache: Any, layer: int, may_step: bool
+) -> tuple[Entries, dict[str, Any]]:
+    """Add the new tokens to the cache, and return all the keys that their queries may see.
+
+    With them come the gates and masks: for `decoding_step` if there are `bounds` among them, which
+    takes `may_step`, and otherwise for `attention`.
+    """
+    q, k, rate, exposure, tick = encoded
+    before = None if cache is None else cache.layers[layer].newest()
+    seen, length = _new_entries(encoded, v, info, before, cache is not None), None
+    if cache is not None:
+        seen, length = cache.update(seen, info.new_mask, layer)
+    is_step = may_step and before is not None and q.shape[2] == 1
+    is_step = is_step and not needs_gradient(q, k, rate, exposure, tick, *seen)
+    if before is None:
+        mask = info.new_mask
+    elif length is not None and is_step:
+        mask = info.mask
+        if mask is not None:
+            mask = pad(mask, (0, seen.keys.shape[2] - mask.shape[1]), value=True)
+    else:
+        if length is not None:
+            seen = _at_the_end(seen, length)
+        mask = _key_mask(seen, info.mask, length is not None or cache.layers[layer].has_gaps)
+    options = {"rate": rate, "exposure": seen.exposure, "clock": seen.clock, "key_mask": mask}
+    last = {"bounds": seen.bounds, "length": length} if is_step else {"doc_ids": info.doc_ids}
+    return seen, options | last
+
+
+def _new_entries(
+    encoded: Encoded, v: Tensor, info: TokenInfo, before: Entries | None, bounded: bool
+) -> Entries:
+    _, k, rate, exposure, tick = encoded
+    if rate is None:
+        return Entries(k, v)
+    clock = bounds = None
+    if tick is not None:
+        tick = tick if info.new_mask is None else tick * info.new_mask[:, None]
+        clock = tick.double().cumsum(-1)
+        if before is not None and before.clock is not None:
+            clock = clock + before.clock
+    if bounded:
+        bounds = key_bounds(k, exposure, None if before is None else before.bounds)
+    return Entries(k, v, exposure, clock, bounds)
+
+
+def _at_the_end(held: Entries, length: Tensor) -> Entries:
+    """Move a static cache's tokens to its end, where `attention` takes the queries to be."""
+    batch, _, room, _ = held.keys.shape
+    columns = (torch.arange(room, device=length.device) + length - room).expand(batch, room)
+    return Entries(*taken(held, columns.clamp(min=0))[:-1], columns[:, None].clamp(min=-1))
+
+
+def _key_mask(seen: Entries, mask: Tensor | None, has_gaps: bool) -> Tensor | None:
+    if seen.columns is None or (mask is None and not has_gaps):
+        return mask
+    columns = seen.columns[:, 0]
+    return columns >= 0 if mask is None else (columns >= 0) & mask.gather(1, columns.clamp(min=0))
