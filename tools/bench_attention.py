@@ -1,9 +1,10 @@
 """Check decay attention against float64, then time it beside every peer present.
 
-    python tools/bench_attention.py [--sections schedule pruned unpruned growth]
+    python tools/bench_attention.py [--sections schedule pruned unpruned growth decoding]
 
 It needs only torch and triton, and runs from a bare checkout. Times are forward plus backward,
-schedule included, on all cores or on one GPU. The sides of a ratio take turns.
+schedule included, except in `decoding`. They are on all cores or on one GPU, and the sides of a
+ratio take turns.
 """
 
 import argparse
@@ -22,6 +23,8 @@ from attention_workloads import STANDARD, WORKLOADS, workload
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "kernels"))
+from attention_steps import Steps
+
 from decay_attention import attention
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -29,6 +32,7 @@ ON_GPU = DEVICE.type == "cuda"
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 ERROR_LIMIT = 2e-2 if ON_GPU else 2e-5
 TOLERANCE = 1e-5
+DECODING_TARGETS = {"qdecay": 3, "alibi": 8}  # at 64K on the CPU, with no grouped heads
 Options = argparse.Namespace
 Rows = Iterator[list[str]]
 
@@ -162,6 +166,36 @@ def growth(options: Options) -> Rows:
         ]
 
 
+def decoding(options: Options) -> Rows:
+    """Attention for one new token, the mean of 256, beside SDPA with no bias."""
+    yield ["workload", "kv heads", "error", "keys read", "ours", "sdpa", "faster by", "target"]
+    n, heads = options.length, options.heads
+    cases = [(name, heads, False) for name in (*STANDARD, "rate0")]
+    if heads % 4 == 0 and heads > 4:
+        cases += [(name, heads // 4, dealt) for name in DECODING_TARGETS for dealt in (False, True)]
+    for name, kv_heads, dealt in cases:
+        inputs = workload(name, n, heads, options.head_size, DTYPE, DEVICE, kv_heads=kv_heads)
+        if dealt:  # each group gets a gentle slope, as with model.slope_order=balanced
+            inputs["rate"] = inputs["rate"].unflatten(1, (4, -1)).transpose(1, 2).flatten(1, 2)
+        steps = Steps(inputs, 256)
+        error, share = steps.error(), steps.share_read()
+        if not error <= ERROR_LIMIT:
+            sys.exit(f"a decoding step of {name} does not match float64, so it was not timed")
+        rounds = [steps.seconds() for _ in range(options.rounds)]
+        ours, sdpa = (min(times) for times in zip(*rounds, strict=True))
+        judged = kv_heads == heads and n == 65_536 and not ON_GPU
+        target = DECODING_TARGETS.get(name) if judged else None
+        yield [
+            name + ", slopes dealt out" * dealt,
+            str(kv_heads),
+            f"{error:.1e}",
+            f"{share:.1%}",
+            *map(_time, (ours, sdpa)),
+            f"{sdpa / ours:.1f}×",
+            f"{target}× {'met' if sdpa / ours >= target else 'MISSED'}" if target else "",
+        ]
+
+
 def _alone(options: Options, n: int) -> tuple[float, int]:
     before = _peak_bytes()
     taken = seconds(functools.partial(step, attention, inputs_of(options, "alibi", n)))
@@ -188,7 +222,7 @@ def _times(peers: dict[str, float]) -> str:
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (schedule, pruned, unpruned, growth)}
+    sections = {x.__name__: x for x in (schedule, pruned, unpruned, growth, decoding)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--sections", nargs="*", choices=sections, default=list(sections), help="after the check")
@@ -220,7 +254,7 @@ def main() -> None:
     hardware = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU threads"
     print(f"{hardware}, torch {torch.__version__}, {DTYPE}, batch 1,", end=" ")
     print(f"{options.heads} heads, d = {options.head_size}.")
-    if options.peer_heads < options.heads:
+    if options.peer_heads < options.heads and "pruned" in options.sections:
         print(
             f"At {options.length:,}, peers run {options.peer_heads} heads; their time is scaled up."
         )

@@ -75,8 +75,11 @@ def decoding_step(
             f"bounds must be key_bounds(k), which is {[*k.shape[:3], 2]} on {k.device}; "
             f"got {list(bounds.shape)} on {bounds.device}"
         )
-    if length is not None and (length.ndim or length.is_floating_point()):
-        raise ValueError(f"length must be one integer; got {list(length.shape)} of {length.dtype}")
+    if length is not None and not (
+        isinstance(length, Tensor)
+        and (length.ndim, length.is_floating_point(), length.device) == (0, False, q.device)
+    ):
+        raise ValueError(f"length must be an integer tensor of shape [] on {q.device}")
     if backend not in ("auto", "cpu", "triton"):
         raise ValueError(f"a decoding step's backend is auto, cpu or triton; got {backend!r}")
     backend = choose_backend(inputs.q, backend=backend, decay=True)

@@ -50,7 +50,7 @@ def test_a_small_check_runs_every_section(tool, tmp_path, monkeypatch):
     assert {name: x["status"] for name, x in sections.items()} == expected
     rows = {name: x["rows"] for name, x in sections.items()}
 
-    assert [x["note"] for x in rows["compile"]] == [""] * 4
+    assert [x["note"] for x in rows["compile"]] == [""] * 5
     assert [x["backend"] for x in rows["kernels"]] == ["triton", "triton", "triton", "cpu"]
     # Rounding to bfloat16 alone is above the lower bound, so float64 was not compared with itself.
     assert all(1e-3 < x["error"] < 2e-2 and x["same_bits"] for x in rows["kernels"])
@@ -59,6 +59,9 @@ def test_a_small_check_runs_every_section(tool, tmp_path, monkeypatch):
     assert tiles == ["stored", "triton_tiles.json"]
     monkeypatch.setenv(triton_tuning.VARIABLE, str(out / "triton_tiles.json"))
     assert "sm90/d64/rate" in triton_tuning.table()
+
+    assert all(1e-3 < x["error"] < 2e-2 and x["ours_ms"] > 0 for x in rows["decoding"])
+    assert [x["keys_read"] < 1 for x in rows["decoding"]] == [False, True]
 
     rates, small = read_gpu_check(out)
     race = rows["attention"][0]

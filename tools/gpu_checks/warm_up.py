@@ -20,7 +20,7 @@ _SECONDS_TO_END = 3
 
 def fill_caches(run: Run) -> None:
     quiet, jobs = run._replace(journal=Path(os.devnull)), {}
-    for module in ("steps", "whole_run", "attention", "kernels"):  # the slowest first
+    for module in ("steps", "whole_run", "attention", "kernels", "decoding"):  # the slowest first
         try:
             own = list(importlib.import_module(f".{module}", __package__).warm_ups(quiet).items())
         except Exception as error:
