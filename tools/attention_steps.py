@@ -18,7 +18,7 @@ class Steps:
     def __init__(self, inputs: dict[str, Tensor], count: int, backend: str = "auto") -> None:
         self.inputs, self.backend = {name: x.detach() for name, x in inputs.items()}, backend
         self.bounds = key_bounds(self.inputs["k"], self.inputs.get("exposure"))
-        n = self.bounds.shape[2]
+        n = self.inputs["k"].shape[2]
         self.lengths = range(max(2, n + 1 - count), n + 1)
 
     def at(self, n: int) -> dict[str, Tensor]:
@@ -29,9 +29,9 @@ class Steps:
 
     def ours(self, n: int) -> tuple[Tensor, Tensor]:
         """The output and the keys read. Extending the bounds is part of the step."""
-        inputs, bounds = self.at(n), self.bounds[:, :, :n]
+        inputs = self.at(n)
         newest = (inputs[name][:, :, -1:] for name in ("k", "exposure") if name in inputs)
-        bounds[:, :, -1:] = key_bounds(*newest, before=bounds[:, :, :-1])
+        bounds = key_bounds(*newest, before=self.bounds)
         step = decoding_step(**inputs, bounds=bounds, backend=self.backend)
         return step.out, step.keys_read
 

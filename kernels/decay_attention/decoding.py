@@ -26,18 +26,19 @@ from .one_query import Step, one_query_attention
 
 
 def key_bounds(k: Tensor, exposure: Tensor | None = None, before: Tensor | None = None) -> Tensor:
-    """[batch, kv_heads, n, 2]: the greatest norm and the least exposure among keys 0 to j.
+    """[batch, kv_heads, 2]: the keys' greatest norm and their least exposure.
 
-    `before` is the bounds of the keys that came earlier, of which only the last is read. Bounds
-    stay true when the cache is cut at either end.
+    `before` is the bounds of the keys that came earlier. Bounds stay true when keys are dropped.
     """
-    longest = norms(k.detach())
-    least = torch.ones_like(longest) if exposure is None else exposure.detach().to(longest.dtype)
+    longest = norms(k.detach()).amax(-1)
+    least = torch.ones_like(longest) if exposure is None else exposure.detach().amin(-1)
     if before is not None:
-        longest, least = longest.maximum(before[:, :, -1:, 0]), least.minimum(before[:, :, -1:, 1])
-    if k.shape[2] > 1:
-        longest, least = longest.cummax(-1).values, least.cummin(-1).values
-    return torch.stack([longest, least], -1)
+        longest, least = longest.maximum(before[..., 0]), least.minimum(before[..., 1])
+    return torch.stack([longest, least.to(longest.dtype)], -1)
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def decoding_step(
@@ -68,11 +69,11 @@ def decoding_step(
     inputs = checked(Inputs(q, k, v, rate, exposure, clock, None, key_mask, sinks), tolerance)
     if q.shape[2] != 1:
         raise ValueError(f"a decoding step has one query a head, not {q.shape[2]}; use attention")
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+    if needs_gradient(*inputs):
         raise ValueError("a decoding step has no gradient; use attention, or torch.no_grad()")
-    if bounds is not None and (bounds.shape != (*k.shape[:3], 2) or bounds.device != k.device):
+    if bounds is not None and (bounds.shape != (*k.shape[:2], 2) or bounds.device != k.device):
         raise ValueError(
-            f"bounds must be key_bounds(k), which is {[*k.shape[:3], 2]} on {k.device}; "
+            f"bounds must be key_bounds(k), which is {[*k.shape[:2], 2]} on {k.device}; "
             f"got {list(bounds.shape)} on {bounds.device}"
         )
     if length is not None and not (
@@ -102,9 +103,8 @@ def _step(
         n, length = int(length), None
         if not 0 < n <= k.shape[2]:
             raise ValueError(f"length must be from 1 to the cache's {k.shape[2]}; got {n}")
-        k, v, exposure, clock, bounds = (
-            x if x is None else x[:, :, :n] for x in (k, v, exposure, clock, bounds)
-        )  # type: ignore[assignment]
+        k, v = k[:, :, :n], v[:, :, :n]
+        exposure, clock = (x if x is None else x[:, :, :n] for x in (exposure, clock))
         key_mask = None if key_mask is None else key_mask[:, :n]
     inputs = with_clock(Inputs(q, k, v, rate, exposure, clock, None, key_mask))
     block = causal_block(inputs, scale, cutoff_of(k.shape[2], tolerance), window)

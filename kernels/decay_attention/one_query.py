@@ -2,8 +2,8 @@
 
 The row's bias is written out, and the heads that share a key/value head go through torch's fused
 CPU kernel as the rows of one tile, which reads their keys once. Given the cache's running bounds,
-one call takes the keys that are near for all heads, and a key/value head that reaches farther gets
-a call of its own.
+the near keys come first. Their log-sum-exp is the floor that tells how much farther each key/value
+head must read.
 """
 
 import math
@@ -12,10 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .block import Block, cut, norms, reach, working_dtype
+from .block import Block, cut, norms, working_dtype
 from .cpu_tiles import fused_forward
 
-GRAIN = 256  # keys: the bounds are looked at once in this many
+NEAR = 1024  # keys that every head reads
+GRAIN = 128  # beyond those, a head reads or skips this many together
 CALL_COST = 1 << 17  # a call of its own takes as long as reading this many elements of k
 _SPARSE = 0.3  # under this share, copying the keys within reach beats reading them all
 
@@ -54,50 +55,27 @@ class _Row(NamedTuple):
 
 
 def one_query_attention(block: Block, bounds: Tensor | None = None) -> Step:
-    """With `bounds`, the query must be the last key's, and values are read on the host."""
+    """With `bounds`, values are read on the host."""
     block = _within_window(block)
     row, (k, v) = _row(block), map(_dense, block.keys[:2])
     batch, kv_heads, n, d = k.shape
-    cost = CALL_COST // d
-    if bounds is None or row.rate is None or block.cutoff == math.inf or batch * kv_heads * n < cost:
-        out, lse = _attend(row, row.q, k, v, row.bias(slice(None)), block.scale)
-        read = torch.full((batch, kv_heads), n, device=k.device)
-    else:
-        out, lse, read = _pruned(block, row, k, v, bounds[:, :, -n:], cost)
-    return Step(out.reshape(batch, -1, 1, d), lse.reshape(batch, -1, 1), read)
-
-
-def _pruned(
-    block: Block, row: _Row, k: Tensor, v: Tensor, bounds: Tensor, cost: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    starts, least_bias = _starts(block, row, k, bounds)
-    n, split = k.shape[2], _split(starts, k.shape[2], cost, row.exposure is not None)
+    split = 0  # where the near keys begin
+    if bounds is not None and row.rate is not None and block.cutoff < math.inf:
+        worthwhile = batch * kv_heads * (n - NEAR) * d > 4 * CALL_COST
+        split = (n - NEAR) // GRAIN * GRAIN if worthwhile else 0
     near = slice(split, None)
     out, lse = _attend(row, row.q, k[:, :, near], v[:, :, near], row.bias(near), block.scale)
-    read = [n - split] * len(starts)
-    if min(starts) < split:
-        # The kernel gives a thread whole heads, so a far stretch is cut into a part for each.
-        parts = math.gcd(GRAIN, 1 << torch.get_num_threads().bit_length() - 1)
-        outs = lse.new_zeros(len(starts), 1 + parts, *out.shape[2:])
-        lses = lse.new_full(outs.shape[:3], -math.inf)
-        outs[:, 0], lses[:, 0] = out.flatten(0, 1), lse.flatten(0, 1)
-        for index, start in enumerate(starts):
-            if start >= split:
-                continue
-            place, far = divmod(index, k.shape[1]), slice(start, split)
-            own = row.of(*place)
-            keys, values, bias = k[(*place, far)], v[(*place, far)], own.bias(far)
-            assert bias is not None
-            if own.exposure is not None:
-                keys, values, bias = _within_reach(keys, values, bias, least_bias[place], parts)
-            read[index] += len(keys)
-            if len(keys):
-                q, shape = own.q.expand(1, parts, -1, -1), (1, parts, -1, k.shape[3])
-                bias = bias.view(1, len(bias), parts, -1).transpose(1, 2)
-                found = _attend(own, q, keys.view(shape), values.view(shape), bias, block.scale)
-                outs[index, 1:], lses[index, 1:] = found
-        out, lse = merged(outs, lses)
-    return out.to(k.dtype), lse, torch.tensor(read).view(k.shape[:2])
+    read = torch.full((batch, kv_heads), n - split, device=k.device)
+    if split and bounds is not None:
+        starts, least_bias = _starts(block, row, bounds, lse, split)
+        if min(starts) < split:
+            outs, lses, counts = _far(block, row, k, v, starts, split, least_bias)
+            out, lse = merged(
+                torch.cat([out.flatten(0, 1)[:, None], outs], 1),
+                torch.cat([lse.flatten(0, 1)[:, None], lses], 1),
+            )
+            read += torch.tensor(counts).view(batch, kv_heads)
+    return Step(out.to(k.dtype).reshape(batch, -1, 1, d), lse.reshape(batch, -1, 1), read)
 
 
 def merged(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,33 +84,60 @@ def merged(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     return (shares[..., None] * outs).sum(1), lses.logsumexp(1)
 
 
-def _starts(block: Block, row: _Row, k: Tensor, bounds: Tensor) -> tuple[list[int], Tensor]:
+def _starts(
+    block: Block, row: _Row, bounds: Tensor, floor: Tensor, split: int
+) -> tuple[list[int], Tensor]:
     """Each key/value head's first key within reach, and each query's least bias that matters.
 
-    The bounds at key j hold for all keys up to j, and none of those is nearer than j.
+    A comparison with NaN is false, and so prunes nothing.
     """
     assert row.rate is not None and row.clock is not None and row.now is not None
-    q, edges = row.q.to(row.rate.dtype), slice(GRAIN - 1, -1, GRAIN)
-    floor = (q * k[:, :, -1:]).sum(-1, keepdim=True).mul_(block.scale)  # its own key's logit
-    if row.hidden is not None:
-        floor.masked_fill_(row.hidden[..., -1:], -math.inf)
-    longest_key, least_exposure = bounds[:, :, None, edges].unbind(-1)
-    length = abs(block.scale) * norms(q)[..., None]
-    distance = least_exposure * (row.now - row.clock[..., edges])
-    faded = distance > reach(length * longest_key, floor, row.rate, block.cutoff)
-    starts = [GRAIN * count for count in faded.all(2).sum(-1).flatten().tolist()]
-    return starts, floor - length * bounds[:, :, -1:, :1] - block.cutoff
+    longest_key, least_exposure = bounds[:, :, None, None].unbind(-1)
+    ceiling = norms(row.q)[..., None] * longest_key * abs(block.scale)
+    least_bias = floor[..., None] - ceiling - block.cutoff
+    # A grain's last key is its nearest, so no key of the grain has a greater bias than this.
+    most_bias = row.rate * least_exposure * (row.clock[..., GRAIN - 1 : split : GRAIN] - row.now)
+    faded = (most_bias < least_bias).all(2).sum(-1)
+    return [GRAIN * count for counts in faded.tolist() for count in counts], least_bias
 
 
-def _split(starts: list[int], n: int, cost: int, exposed: bool) -> int:
-    """Where the near keys should begin, for the least reading and the fewest calls."""
-    if exposed:  # one shielded key spoils the bounds, so each far key is judged by itself
-        return (n - 1) // GRAIN * GRAIN if n - min(starts) > 4 * cost else min(starts)
-    ordered, far, best = sorted(starts), 0, (math.inf, 0)
-    for farther, split in enumerate(ordered):
-        best = min(best, (far + (len(ordered) - farther) * (n - split), split))
-        far += n - split + cost
-    return best[1]
+def _far(
+    block: Block, row: _Row, k: Tensor, v: Tensor, starts: list[int], end: int, least_bias: Tensor
+) -> tuple[Tensor, Tensor, list[int]]:
+    """Attention over the keys from `starts` to `end`, as [batch × kv_heads, parts, ...].
+
+    Also returns how many keys each key/value head read.
+    """
+    d, longest = k.shape[3], end - min(starts)
+    apart = sum((end - start) * d + CALL_COST for start in starts if start < end)
+    # One shielded key spoils a head's bounds, so with an exposure each key is judged by itself.
+    sifted = row.exposure is not None and longest * d > 4 * CALL_COST
+    if not sifted and len(starts) * longest * d + CALL_COST <= apart:
+        far = slice(min(starts), end)
+        out, lse = _attend(row, row.q, k[:, :, far], v[:, :, far], row.bias(far), block.scale)
+        return out.flatten(0, 1)[:, None], lse.flatten(0, 1)[:, None], [longest] * len(starts)
+
+    # The kernel gives a thread whole heads, so a head's keys are cut into a part for each.
+    parts = math.gcd(GRAIN, 1 << torch.get_num_threads().bit_length() - 1)
+    size = (1, parts, row.q.shape[2])
+    nothing = k.new_zeros(*size, d), least_bias.new_full(size, -math.inf)
+    results, counts = [nothing] * len(starts), [0] * len(starts)
+    for index, start in enumerate(starts):
+        if start == end:
+            continue
+        (batch, head), far = divmod(index, k.shape[1]), slice(start, end)
+        own = row.of(batch, head)
+        keys, values, bias = k[batch, head, far], v[batch, head, far], own.bias(far)
+        assert bias is not None
+        if sifted:
+            keys, values, bias = _within_reach(keys, values, bias, least_bias[batch, head], parts)
+        counts[index] = keys.shape[0]
+        if counts[index]:
+            keys, values = keys.view(1, parts, -1, d), values.view(1, parts, -1, d)
+            bias = bias.view(1, size[2], parts, -1).transpose(1, 2)
+            results[index] = _attend(own, own.q.expand(*size, d), keys, values, bias, block.scale)
+    outs, lses = zip(*results, strict=True)
+    return torch.cat(outs), torch.cat(lses), counts
 
 
 def _within_reach(

@@ -33,9 +33,8 @@ def one_query_attention(block: Block, bounds: Tensor | None, length: Tensor | No
     outs = q.new_empty(batch, parts, heads, d, dtype=torch.float32)
     lses = outs.new_empty(batch, parts, heads)
     read = outs.new_empty(batch, parts, kv_heads, dtype=torch.long)
-    pruning = bounds is not None and queries.rate is not None
-    limits = bounds.unbind(-1) if bounds is not None and pruning else (None, None)
-    gates = (queries.rate, queries.clock, keys.clock, keys.exposure, visible(block), *limits)
+    bounds = None if queries.rate is None else bounds
+    gates = (queries.rate, queries.clock, keys.clock, keys.exposure, visible(block), bounds)
     with on_device(q):
         decoding_kernel[parts, kv_heads, batch](
             *map(vectors, (q, k, v)), *map(scalars, gates), length, outs, lses, read,
@@ -47,7 +46,7 @@ def one_query_attention(block: Block, bounds: Tensor | None, length: Tensor | No
 
 @triton.jit(do_not_specialize=["n"])
 def decoding_kernel(
-    Q, K, V, Rate, Now, Clock, Exposure, Visible, LongestKey, LeastExposure, Length,
+    Q, K, V, Rate, Now, Clock, Exposure, Visible, Bounds, Length,
     Outs, Lses, Read, n, scale, cutoff, GROUP: tl.constexpr, D: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     part, parts = tl.program_id(0), tl.num_programs(0)
@@ -62,13 +61,15 @@ def decoding_kernel(
     if Rate is not None:
         rate = tl.load(scalars_at(Rate, batch, heads, 0))
         now = tl.load(scalars_at(Now, batch, heads, 0))
-    if LongestKey is not None:
-        wide = q.to(tl.float32)
-        length = tl.abs(scale) * tl.sqrt(tl.sum(wide * wide, 1))
+    if Bounds is not None:
+        wide, longest_key = q.to(tl.float32), tl.load(scalars_at(Bounds, batch, head, 0))
+        ceiling = tl.abs(scale) * tl.sqrt(tl.sum(wide * wide, 1)) * longest_key
         own = load_vectors(K, batch, head, last + tl.zeros([1], tl.int32), D)
-        floor = scale * tl.sum(wide * own.to(tl.float32), 1) - cutoff
+        floor = scale * tl.sum(wide * own.to(tl.float32), 1)
         if Visible is not None:
             floor = tl.where(tl.load(scalars_at(Visible, batch, head, last)), floor, float("-inf"))
+        least_bias = floor - ceiling - cutoff
+        least_exposure = tl.load(scalars_at(Bounds, batch, head, 1))
 
     peak = tl.full([padded(GROUP)], _NO_PEAK, tl.float32)
     total = tl.zeros([padded(GROUP)], tl.float32)
@@ -86,12 +87,10 @@ def decoding_kernel(
             bias = rate[:, None] * (then - now[:, None]).to(tl.float32)
             if Exposure is not None:
                 bias *= load_scalars(Exposure, batch, head, tokens, 0.0)[None, :]
-        if LongestKey is not None:  # a comparison with NaN is false, and so prunes nothing
-            least_bias = floor - length * tl.load(scalars_at(LongestKey, batch, head, newest))
+        if Bounds is not None:  # a comparison with NaN is false, and so prunes nothing
             wanted &= tl.min((bias < least_bias[:, None]).to(tl.int32), 0) == 0
             lag = (tl.load(scalars_at(Clock, batch, heads, newest)) - now).to(tl.float32)
-            most_bias = rate * lag * tl.load(scalars_at(LeastExposure, batch, head, newest))
-            if tl.min((most_bias < least_bias).to(tl.int32), 0) == 1:
+            if tl.min((rate * lag * least_exposure < least_bias).to(tl.int32), 0) == 1:
                 following = -1
         tokens = tl.where(wanted, tokens, -1)
         k, v = load_vectors(K, batch, head, tokens, D), load_vectors(V, batch, head, tokens, D)

@@ -5,6 +5,7 @@ The cache therefore holds two caches, one above the other. A long prompt's passe
 instead: doubled, it would need twice the activations, and more than twice the time.
 """
 
+import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from weakref import WeakSet
 import torch
 from pydantic import Field
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from pretrain.config.section import Count, Share
 from pretrain.errors import UserError
@@ -122,7 +123,8 @@ def _can_take_turns(inputs: dict[str, Any]) -> bool:
         return False
     if cache is None:
         return inputs.get("use_cache") is False
-    plain = type(cache) is DynamicCache and all(type(x) is DynamicLayer for x in cache.layers)
+    kinds = (DynamicLayer, DynamicSlidingWindowLayer)
+    plain = type(cache) is DynamicCache and all(type(x) in kinds for x in cache.layers)
     return plain and not cache.offloading and not cache.get_seq_length()
 
 
@@ -130,17 +132,18 @@ def _in_turn(
     side: Callable[[bool], Any], forward: Callable[..., Any], inputs: dict[str, Any]
 ) -> Any:
     """Leaves the logits and the cache as one doubled pass would."""
-    cache, second = cache_in(inputs), DynamicCache()
+    cache = cache_in(inputs)
+    second = copy.deepcopy(cache)  # it is empty
     names = [name for name, value in inputs.items() if value is cache and cache is not None]
     with side(False):
         output = forward(**inputs)
     with side(True):
         local = forward(**inputs | dict.fromkeys(names, second)).logits
     output.logits = torch.cat([output.logits, local])
-    for layer in getattr(cache, "layers", [])[: len(second.layers)]:
+    for layer in getattr(cache, "layers", []):
         other = second.layers.pop(0)
         for name, x in vars(layer).items():  # keys, values, and in our models the gates
-            if isinstance(x, Tensor):
+            if isinstance(x, Tensor) and x.ndim:
                 setattr(layer, name, torch.cat([x, getattr(other, name)]))
     return output
 

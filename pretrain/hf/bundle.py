@@ -48,8 +48,8 @@ _PROJECT_IMPORT = re.compile(
     r"^from (?:pretrain\.config|pretrain\.model|decay_attention)\.", re.MULTILINE
 )
 _PREFER_INSTALLED = """
-try:  # the installed package adds the GPU kernels
-    from decay_attention import attention, decoding_step
+try:  # the installed package adds the GPU kernels; one too old for the first name gives neither
+    from decay_attention import decoding_step, attention
 except ImportError:
     pass
 

@@ -16,6 +16,8 @@ from transformers.cache_utils import (
     StaticSlidingWindowLayer,
 )
 
+from decay_attention.decoding import key_bounds
+
 _STOCK = (DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, StaticSlidingWindowLayer)
 _SPARE_TOKENS = 256
 
@@ -27,7 +29,6 @@ class Entries(NamedTuple):
     values: Tensor
     exposure: Tensor | None = None
     clock: Tensor | None = None
-    bounds: Tensor | None = None  # `key_bounds`
     columns: Tensor | None = None  # in a window: its column of attention_mask, or −1 for no token
 
     def map(self, change: Callable[..., Tensor], *others: "Entries") -> "Entries":
@@ -73,22 +74,31 @@ class _GatedLayer(DynamicLayer):
     """`append` adds tokens, and returns all that their queries may see."""
 
     length: Tensor | None = None  # how many of those are filled, if not all
+    bounds: Tensor | None = None  # `key_bounds` of all tokens that it has held, if they decay
     has_gaps = False  # whether any of `columns` may be −1
 
     def __init__(self) -> None:
         super().__init__()
-        self.exposure = self.clock = self.bounds = self.columns = None
+        self.exposure: Any = None
+        self.clock: Any = None
+        self.columns: Any = None
         self.is_empty = True  # known on the host, unlike a static layer's length
 
     def entries(self) -> Entries:
         return Entries(*(getattr(self, name) for name in Entries._fields))
 
     def store(self, entries: Entries) -> None:
-        self.keys, self.values, self.exposure, self.clock, self.bounds, self.columns = entries  # type: ignore[assignment]
+        self.keys, self.values, self.exposure, self.clock, self.columns = entries  # type: ignore[assignment]
 
-    def newest(self) -> Entries | None:
-        """The last token, whose clock and bounds the next ones carry on."""
-        return None if self.is_empty else self.entries().map(lambda x: x[:, :, -1:])
+    def now(self) -> Tensor:
+        """The last token's clock, which the next ones carry on."""
+        return self.clock[:, :, -1:]
+
+    def extend_bounds(self, new: Entries) -> None:
+        self.bounds = key_bounds(new.keys, new.exposure, self.bounds)
+
+    def lazy_initialization(self, *_: Any) -> None:
+        """Only the first tokens tell which gates there are."""
 
     def append(self, new: Entries, mask: Tensor | None) -> Entries:
         raise NotImplementedError
@@ -103,6 +113,7 @@ class _GatedLayer(DynamicLayer):
 
     def change_rows(self, change: Callable[[Tensor], Tensor]) -> None:
         self.store(self.entries().map(change))
+        self.bounds = None if self.bounds is None else change(self.bounds)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.change_rows(lambda x: x.index_select(0, beam_idx.to(x.device)))
@@ -122,7 +133,7 @@ class _GatedLayer(DynamicLayer):
 
     def reset(self) -> None:
         self.store(Entries(None, None))  # type: ignore[arg-type]
-        self.is_initialized, self.is_empty = False, True
+        self.is_initialized, self.is_empty, self.bounds = False, True, None
 
 
 class GrowingLayer(_GatedLayer):
@@ -134,7 +145,7 @@ class GrowingLayer(_GatedLayer):
         held = self.entries()
         if self.is_empty:
             entries = new
-        elif torch.compiler.is_compiling() or needs_gradient(*held, *new):
+        elif torch.compiler.is_compiling() or torch.is_grad_enabled():  # autograd may keep them
             entries = held.map(_joined, new)
         else:
             start = held.keys.shape[2]
@@ -192,12 +203,12 @@ class WindowLayer(_GatedLayer):
         kept = max(1, self.sliding_window - 1)
         if not (self.record_past and added > 0) and entries.keys.shape[2] > kept:
             self.trimmed_at = self.cumulative_length
-            # A copy, since a view would keep a long prompt's memory.
-            entries = (
-                _last_tokens(entries, kept)
-                if self.has_gaps
-                else entries.map(lambda x: x[:, :, -kept:].clone())
-            )
+            if self.has_gaps:
+                entries = _last_tokens(entries, kept)
+            else:
+                entries = entries.map(lambda x: x[:, :, -kept:])
+                if added != 1:  # a view would keep a long prompt's memory
+                    entries = entries.map(torch.clone)
         self.store(entries)
 
     def crop(self, amount: int) -> None:
@@ -234,19 +245,18 @@ class FixedLayer(_GatedLayer):
     def allocate(self, model: Entries) -> None:
         """`model` has the sizes, but for the number of tokens."""
         tokens = self.max_cache_len
-        self.store(model.map(lambda x: x.new_zeros(*x.shape[:2], tokens, *x.shape[3:])))
-        self.cumulative_length = torch.zeros((), dtype=torch.long, device=model.keys.device)
+        self.store(
+            model.map(lambda x: _fixed_in_place(x.new_zeros(*x.shape[:2], tokens, *x.shape[3:])))
+        )
+        self.cumulative_length = _fixed_in_place(model.keys.new_zeros((), dtype=torch.long))
         self.batch_size = self.max_batch_size = len(model.keys)  # in transformers 5, and in 4
-        if not torch.compiler.is_compiling():
-            for x in (*self.entries(), self.cumulative_length):
-                if x is not None:
-                    torch._dynamo.mark_static_address(x)
 
-    def newest(self) -> Entries | None:
-        if self.is_empty:
-            return None
-        last = self.cumulative_length[None] - 1
-        return self.entries().map(lambda x: x.index_select(2, last.to(x.device)))
+    def now(self) -> Tensor:
+        return self.clock.index_select(2, self.cumulative_length[None] - 1)
+
+    def extend_bounds(self, new: Entries) -> None:
+        bounds = key_bounds(new.keys, new.exposure, None if self.is_empty else self.bounds)
+        self.bounds = _fixed_in_place(bounds) if self.bounds is None else self.bounds.copy_(bounds)
 
     def append(self, new: Entries, mask: Tensor | None) -> Entries:
         if not self.is_initialized:
@@ -259,7 +269,7 @@ class FixedLayer(_GatedLayer):
         return new if self.is_empty else self.entries()
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.entries().map(lambda x: x.copy_(x.index_select(0, beam_idx.to(x.device))))
+        self.change_rows(lambda x: x.copy_(x.index_select(0, beam_idx.to(x.device))))
 
     def crop(self, amount: int) -> None:
         self.cumulative_length -= self.cropped_tokens(amount)
@@ -287,8 +297,8 @@ class StaticWindowLayer(FixedLayer):
     def __init__(self, window: int, max_cache_len: int) -> None:
         super().__init__(min(window, max_cache_len))
 
-    def newest(self) -> Entries | None:
-        return _GatedLayer.newest(self)
+    def now(self) -> Tensor:
+        return self.clock[:, :, -1:]
 
     def append(self, new: Entries, mask: Tensor | None) -> Entries:
         new = _numbered(new, self.cumulative_length, mask)
@@ -304,8 +314,10 @@ class StaticWindowLayer(FixedLayer):
             raise ValueError("a static cache with a window cannot be cropped; use DynamicCache()")
 
 
-def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+def _fixed_in_place(x: Tensor) -> Tensor:
+    if not torch.compiler.is_compiling():
+        torch._dynamo.mark_static_address(x)
+    return x
 
 
 def _numbered(new: Entries, start: Any, mask: Tensor | None) -> Entries:
@@ -349,5 +361,9 @@ def _starts(x: Tensor | None, room: Tensor | None, end: int) -> bool:
     if x is None or room is None:
         return x is room
     writable = torch.is_inference_mode_enabled() or not room.is_inference()
-    same = (x.data_ptr(), x.shape[:2], x.stride()) == (room.data_ptr(), room.shape[:2], room.stride())
+    same = (x.data_ptr(), x.shape[:2], x.stride()) == (
+        room.data_ptr(),
+        room.shape[:2],
+        room.stride(),
+    )
     return writable and same and end <= room.shape[2]

@@ -28,7 +28,7 @@ from decay_attention.arguments import (
     without_autocast,
 )
 from decay_attention.block import for_heads
-from decay_attention.decoding import decoding_step
+from decay_attention.decoding import decoding_step, needs_gradient
 from decay_attention.interface import attention
 from decay_attention.reference import reference_weights
 from pretrain.model.architecture import Architecture
@@ -106,11 +106,10 @@ class DecayAttention(nn.Module):
             projection(x).unflatten(-1, (-1, self.config.head_dim)).transpose(1, 2)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
-        q, k, rate, exposure, tick = self.encoding(
-            x, self.q_norm(q), self.k_norm(k), info.positions
-        )
-        encoded = Encoded(q.to(v.dtype), k.to(v.dtype), rate, exposure, tick)
-        seen, options = seen_keys(encoded, v, info, cache, self.layer, not with_weights)
+        q, k, *gates = self.encoding(x, self.q_norm(q), self.k_norm(k), info.positions)
+        encoded = Encoded(q.to(v.dtype), k.to(v.dtype), *gates)
+        may_step = not with_weights and not needs_gradient(self.sinks)
+        seen, options = seen_keys(encoded, v, info, cache, self.layer, may_step)
         k, v, weights = seen.keys, seen.values, None
         q = self.scaled_queries(Encoded(encoded.q, k, *encoded[2:]), info.positions, options)
         options = options | {"window": self.window, "sinks": self.sinks}

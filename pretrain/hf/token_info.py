@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from decay_attention.decoding import key_bounds
+from decay_attention.decoding import needs_gradient
 from pretrain.model.encoding import Encoded
 
-from .gate_cache import Entries, needs_gradient, taken
+from .gate_cache import Entries, taken
 
 
 class TokenInfo(NamedTuple):
@@ -57,50 +57,37 @@ def steady_mask(mask: Tensor, cache: Any) -> Tensor:
 
 
 def seen_keys(
-    encoded: Encoded, v: Tensor, info: TokenInfo, cache: Any, layer: int, may_step: bool
+    encoded: Encoded, v: Tensor, info: TokenInfo, cache: Any, index: int, may_step: bool
 ) -> tuple[Entries, dict[str, Any]]:
-    """Add the new tokens to the cache, and return all the keys that their queries may see.
+    """Add the new tokens to a layer's cache, and return all the keys that their queries may see.
 
-    With them come the gates and masks: for `decoding_step` if there are `bounds` among them, which
-    takes `may_step`, and otherwise for `attention`.
+    With them come the gates and masks. Those are for `decoding_step` if "bounds" is among them,
+    which takes `may_step`, and otherwise for `attention`.
     """
     q, k, rate, exposure, tick = encoded
-    before = None if cache is None else cache.layers[layer].newest()
-    seen, length = _new_entries(encoded, v, info, before, cache is not None), None
-    if cache is not None:
-        seen, length = cache.update(seen, info.new_mask, layer)
-    is_step = may_step and before is not None and q.shape[2] == 1
-    is_step = is_step and not needs_gradient(q, k, rate, exposure, tick, *seen)
-    if before is None:
-        mask = info.new_mask
-    elif length is not None and is_step:
-        mask = info.mask
-        if mask is not None:
-            mask = pad(mask, (0, seen.keys.shape[2] - mask.shape[1]), value=True)
-    else:
-        if length is not None:
-            seen = _at_the_end(seen, length)
-        mask = _key_mask(seen, info.mask, length is not None or cache.layers[layer].has_gaps)
-    options = {"rate": rate, "exposure": seen.exposure, "clock": seen.clock, "key_mask": mask}
-    last = {"bounds": seen.bounds, "length": length} if is_step else {"doc_ids": info.doc_ids}
-    return seen, options | last
-
-
-def _new_entries(
-    encoded: Encoded, v: Tensor, info: TokenInfo, before: Entries | None, bounded: bool
-) -> Entries:
-    _, k, rate, exposure, tick = encoded
-    if rate is None:
-        return Entries(k, v)
-    clock = bounds = None
-    if tick is not None:
+    layer = None if cache is None else cache.layers[index]
+    is_first, clock = layer is None or layer.is_empty, None
+    if rate is not None and tick is not None:
         tick = tick if info.new_mask is None else tick * info.new_mask[:, None]
-        clock = tick.double().cumsum(-1)
-        if before is not None and before.clock is not None:
-            clock = clock + before.clock
-    if bounded:
-        bounds = key_bounds(k, exposure, None if before is None else before.bounds)
-    return Entries(k, v, exposure, clock, bounds)
+        clock = tick.double().cumsum(-1) + (0 if layer is None or is_first else layer.now())
+    seen, length = Entries(k, v, None if rate is None else exposure, clock), None
+    if layer is not None:
+        if rate is not None:
+            layer.extend_bounds(seen)
+        seen, length = cache.update(seen, info.new_mask, index)
+
+    others: dict[str, Any] = {"doc_ids": info.doc_ids}
+    if layer is None or is_first:
+        mask = info.new_mask
+    else:
+        is_step = may_step and q.shape[2] == 1 and not needs_gradient(q, rate, *seen)
+        if is_step:
+            others = {"bounds": layer.bounds, "length": length}
+        elif length is not None:
+            seen = _at_the_end(seen, length)
+        mask = _key_mask(seen, info.mask, layer.has_gaps or length is not None)
+    gates = {"rate": rate, "exposure": seen.exposure, "clock": seen.clock}
+    return seen, gates | {"key_mask": mask} | others
 
 
 def _at_the_end(held: Entries, length: Tensor) -> Entries:
@@ -111,7 +98,10 @@ def _at_the_end(held: Entries, length: Tensor) -> Entries:
 
 
 def _key_mask(seen: Entries, mask: Tensor | None, has_gaps: bool) -> Tensor | None:
-    if seen.columns is None or (mask is None and not has_gaps):
-        return mask
+    if mask is None and (seen.columns is None or not has_gaps):
+        return None
+    if mask is not None and seen.columns is None:  # a static cache has places beyond the mask
+        return pad(mask, (0, seen.keys.shape[2] - mask.shape[1]), value=True)
+    assert seen.columns is not None
     columns = seen.columns[:, 0]
     return columns >= 0 if mask is None else (columns >= 0) & mask.gather(1, columns.clamp(min=0))

@@ -21,7 +21,7 @@ def step(inputs, spare=0, **options):
     n = inputs["k"].shape[2]
     inputs.setdefault("bounds", key_bounds(inputs["k"], inputs.get("exposure")))
     if spare:
-        for name in {*PER_KEY, "bounds", "key_mask"} & inputs.keys():
+        for name in {*PER_KEY, "key_mask"} & inputs.keys():
             x, dim = inputs[name], 1 if name == "key_mask" else 2
             unfilled = x.new_ones(*x.shape[:dim], spare, *x.shape[dim + 1 :])
             inputs[name] = torch.cat([x, unfilled], dim)
@@ -43,6 +43,7 @@ def weights_of(inputs):
 @pytest.fixture
 def small_grain(monkeypatch):
     """Short caches then take the ways that long ones do."""
+    monkeypatch.setattr(one_query, "NEAR", 16)
     monkeypatch.setattr(one_query, "GRAIN", 16)
     monkeypatch.setattr(one_query, "CALL_COST", 256)
 
@@ -50,7 +51,7 @@ def small_grain(monkeypatch):
 @pytest.mark.usefixtures("small_grain")
 @pytest.mark.parametrize("backend", FAST)
 def test_awkward_steps(backend, monkeypatch):
-    @settings(max_examples=150 if backend == "cpu" else 25)
+    @settings(max_examples=200 if backend == "cpu" else 25)
     @given(
         n=st.sampled_from([1, 2, 16, 17, 129, 400, 700]),
         batch=st.integers(1, 2),
@@ -64,8 +65,10 @@ def test_awkward_steps(backend, monkeypatch):
         sinks=st.booleans(),
         spare=st.sampled_from([0, 37]),
         threads=st.sampled_from([1, 2, 6, 64]),
+        cost=st.sampled_from([1, 256, 4096]),
     )
-    def check(n, heads, scale, window, spare, threads, **shape):
+    def check(n, heads, scale, window, spare, threads, cost, **shape):
+        monkeypatch.setattr(one_query, "CALL_COST", cost)
         monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
         inputs = make_inputs(n, m=1, heads=heads[0], kv_heads=heads[1], **shape)
         options = {"scale": scale, "window": window}
@@ -95,12 +98,13 @@ def test_the_keys_left_unread_hold_less_than_the_tolerance(backend, decay, toler
     assert (unread.sum(-1).view(1, 2, 2) >= n - found.keys_read[..., None]).all()
 
 
+@pytest.mark.usefixtures("small_grain")
 @pytest.mark.parametrize("backend", FAST)
 def test_far_keys_are_never_touched(backend):
-    inputs = make_inputs(20_000, m=1, heads=2, kv_heads=2, decay="alibi")
-    inputs["rate"] = torch.tensor([0.5, 0.05])[None, :, None]
+    inputs = make_inputs(900, m=1, heads=2, kv_heads=2, decay="alibi")
+    inputs["rate"] = torch.tensor([2, 0.2])[None, :, None]
     expected, inputs["bounds"] = exact(inputs)["out"], key_bounds(inputs["k"])
-    inputs["k"][:, :, :-1500] = inputs["v"][:, :, :-1500] = math.nan
+    inputs["k"][:, :, :-250] = inputs["v"][:, :, :-250] = math.nan
     assert_matches({"out": step(inputs, backend=backend).out}, {"out": expected})
 
 
@@ -140,7 +144,7 @@ def test_bounds_grow_a_piece_at_a_time():
     k, exposure = inputs["k"], inputs["exposure"]
     for part in (slice(9), slice(9, 10), slice(10, 30)):
         pieces.append(key_bounds(k[:, :, part], exposure[:, :, part], *pieces[-1:]))
-    for j, found in enumerate(torch.cat(pieces, 2).unbind(2), 1):
+    for j, found in zip((9, 10, 30), pieces, strict=True):
         expected = k[:, :, :j].norm(dim=-1).amax(-1), exposure[:, :, :j].amin(-1)
         torch.testing.assert_close(found, torch.stack(expected, -1))
 
@@ -157,7 +161,7 @@ def test_the_way_for_other_devices_gives_the_same(monkeypatch):
     [
         ({"q": torch.ones(1, 2, 2, 16)}, "one query a head"),
         ({"q": torch.ones(1, 2, 1, 16, requires_grad=True)}, "no gradient"),
-        ({"bounds": torch.ones(1, 1, 8, 2)}, "bounds must be"),
+        ({"bounds": torch.ones(1, 2, 2)}, "bounds must be"),
         ({"length": torch.tensor(10)}, "from 1 to the cache's 9"),
         ({"length": torch.tensor([3])}, "length must be"),
         ({"length": 3}, "length must be"),

@@ -262,6 +262,7 @@ def test_under_transformers_4():
         "sys.exit(pytest.main(sys.argv[1:]))"
     )
     files = [Path(__file__), Path(__file__).with_name("test_baselines.py")]
+    files.append(ROOT / "tests/pretrain/hf/test_model.py")
     chosen = ["-q", "-p", "no:cacheprovider", "-p", "pytest_timeout", "-k", "not transformers_4"]
     result = subprocess.run(
         [sys.executable, "-c", script, *files, *chosen],
@@ -271,9 +272,17 @@ def test_under_transformers_4():
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("kind", ["llama", "fox+qdecay", "rope+gape"])
-def test_a_long_prompts_passes_take_turns_with_the_same_result(kind, monkeypatch):
-    model, sizes = build(kind), []
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {}),
+        ("mistral", {"sliding_window": 8}),
+        ("fox+qdecay", {"layer_windows": [8, 0]}),
+        ("rope+gape", {}),
+    ],
+)
+def test_a_long_prompts_passes_take_turns_with_the_same_result(kind, changes, monkeypatch):
+    model, sizes = build(kind, **changes), []
     expected = steps(PCD(), model, PROMPTS), PCD().logits(model, **padded(PROMPTS), use_cache=False)
     monkeypatch.setattr("pretrain.decoding.pcd.LONG_PROMPT", 2)
     model.lm_head.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))

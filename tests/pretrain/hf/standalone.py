@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -37,6 +38,33 @@ def check_as_a_citizen(model, tokenizer, tokens, scratch):
     assert torch.equal(again(tokens).logits, model(tokens).logits)
 
 
+def check_other_uses(folder, model, tokens):
+    def load(kind, **options):
+        auto = getattr(transformers, f"AutoModel{kind}")
+        return auto.from_pretrained(folder, trust_remote_code=True, **options)
+
+    expected = model(tokens, output_hidden_states=True)
+    for name in ("sdpa", "eager"):
+        found = load("ForCausalLM", attn_implementation=name)(tokens, output_attentions=True)
+        torch.testing.assert_close(found.logits, expected.logits, atol=1e-4, rtol=0)
+        assert found.attentions[0].shape[2:] == (tokens.shape[1],) * 2
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(tokens).logits, expected.logits)
+
+    for kind, places in (("Sequence", -1), ("Token", slice(None))):
+        classifier = load(f"For{kind}Classification", num_labels=3)
+        assert 0.01 < classifier.score.weight.std() < 0.04  # drawn anew, as Llama's is
+        scores = classifier.score(expected.hidden_states[-1][:, places])
+        torch.testing.assert_close(classifier(tokens).logits, scores)
+
+    # As vLLM's and SGLang's transformers backends do.
+    transformers.AttentionInterface.register("server", lambda *_, **__: None)
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+    config._attn_implementation = "server"
+    with pytest.raises(ValueError, match="knows nothing of this model's decay"):
+        transformers.AutoModel.from_config(config, trust_remote_code=True)
+
+
 major, text, out, *folders = sys.argv[1:]
 assert transformers.__version__.startswith(major)
 torch.set_grad_enabled(False)
@@ -66,7 +94,11 @@ for folder in map(Path, folders):
     settings = {"max_new_tokens": 4, "num_beams": 2}
     beams = model.generate(padded, attention_mask=mask, **settings)[:, 5:]
     assert torch.equal(beams, model.generate(tokens, use_cache=False, **settings)), folder
+    settings["cache_implementation"] = "static"
+    assert torch.equal(beams, model.generate(tokens, **settings)), folder
 
+    if folder.name == "hybrid":
+        check_other_uses(folder, model, tokens)
     if folder.name in ("rope+gape", "fox+qdecay", "tied", "user", "hybrid"):
         check_as_a_citizen(model, tokenizer, tokens, Path(out).with_name(folder.name))
 save_file(results, out)

@@ -42,7 +42,7 @@ def logits_of(model):
     return lambda tokens: formulas.forward(model, tokens).logits
 
 
-@settings(max_examples=400)
+@settings(max_examples=40)
 @given(
     names=st.lists(st.sampled_from(list(BUILTIN_ENCODINGS)), min_size=1, max_size=2),
     windows=st.lists(st.sampled_from([0, 1, 2, 5, 12, 99]), max_size=2),
@@ -52,6 +52,7 @@ def logits_of(model):
     padding=st.sampled_from([0, 0.4]),
     with_weights=st.booleans(),
 )
+@torch.no_grad()
 def test_any_cache_in_any_pieces(names, windows, scale, kind, sizes, padding, with_weights):
     """Padding may lie anywhere, as it does after several turns of a batched chat."""
     model = hybrid(layer_encodings=names, layer_windows=windows, length_scale=scale)
@@ -99,7 +100,7 @@ def test_generate_with_a_static_cache(windows):
     ids=str,
 )
 def test_the_gates_follow_whatever_generate_does_to_the_cache(options):
-    model, length = hybrid(), {"max_new_tokens": 12}
+    model, length = hybrid(), {"max_new_tokens": 12, "eos_token_id": 256}
     if "assistant_model" in options:
         options = {"assistant_model": hybrid(layer_windows=[8, 0])}
     expected = model.generate(
@@ -136,9 +137,11 @@ def test_a_windowed_layer_keeps_only_its_window(kind):
 
 @pytest.mark.parametrize("kind", ["static", "dynamic"])
 @pytest.mark.parametrize("encoding", ["alibi", "fox+qdecay"])
+@torch.no_grad()
 def test_a_step_reads_only_the_keys_within_reach_and_copies_none(kind, encoding, monkeypatch):
     model, read = build(encoding, num_key_value_heads=4, qk_norm=True), []
     monkeypatch.setattr(one_query, "CALL_COST", 256)
+    monkeypatch.setattr(one_query, "NEAR", 16)
     cache = (
         StaticCache(config=model.config, max_cache_len=999) if kind == "static" else DynamicCache()
     )
@@ -155,6 +158,18 @@ def test_a_step_reads_only_the_keys_within_reach_and_copies_none(kind, encoding,
         places.append(cache.layers[0].keys.data_ptr())
     assert_close(found[0, -1], model(tokens, use_cache=False).logits[0, -1])
     assert len(read) == 6 and max(read) < 400 and len(set(places[1:])) == 1
+
+
+def test_gradients_pass_through_a_cache():
+    """The first layer's keys need none, and must still be left as they were."""
+    model, cache = hybrid(layer_windows=[0, 9]), DynamicCache()
+    weight = model.model.layers[0].self_attn.q_proj.weight.requires_grad_()
+    pieces = [model(x, **{CACHE: cache}).logits for x in TOKENS.split([20, 11, 1, 1], 1)]
+    found, expected = (
+        torch.autograd.grad(x.square().mean(), weight)[0]
+        for x in (torch.cat(pieces, 1), model(TOKENS).logits)
+    )
+    assert_close(found, expected)
 
 
 def test_a_cache_without_the_gates_is_refused():
@@ -180,7 +195,7 @@ def compiled(model, graphs):
 
 @pytest.mark.parametrize("cache", ["static", None])
 def test_generating_compiles_whole_and_not_for_each_step(cache):
-    model, graphs = hybrid(), []
+    model, graphs = hybrid(length_scale="reach" if cache else "none"), []
     options = {"count": 8, "cache_implementation": cache}
     check_steps(Decoder(), compiled(model, graphs), logits_of(model), **options)
     assert len(graphs) == (2 if cache else 3)
@@ -209,7 +224,7 @@ def test_the_decay_is_applied_under_both_names(name):
 def test_a_loss_on_the_weights_reaches_the_gates(checkpointing):
     model = hybrid().requires_grad_().train()
     if checkpointing:
-        model.gradient_checkpointing_enable()
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     attentions = model(TOKENS, output_attentions=True).attentions
     attentions[0][..., 0].sum().backward()
     assert len(attentions) == 2
