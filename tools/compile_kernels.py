@@ -24,7 +24,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "kernels"))
-from decay_attention import backends, triton_backend
+from decay_attention import backends, decoding_step, key_bounds, triton_backend
 from decay_attention.arguments import Inputs, causal_block, with_clock
 from decay_attention.block import upstream_of
 from decay_attention.triton_tuning import Tuning
@@ -35,8 +35,8 @@ SHARED_KB = {80: 99, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512
 TENSOR_CORES = {90: "HGMMA", 100: "UTCHMMA"}  # elsewhere HMMA
 KINDS_OF_LENGTH = (512, 2048, 8192)  # with no side grouped, and long enough for each way to group
-# With documents; with a key mask; packed, in a ring; and that with a window.
-BLOCKS = ("packed", "padded", "ring", "windowed")
+# With documents; with a key mask; packed, in a ring; that with a window; and a decoding step.
+BLOCKS = ("packed", "padded", "ring", "windowed", "decoding")
 DECAYS = {
     "none": (),
     "alibi": ("rate",),
@@ -108,6 +108,9 @@ def _forward_and_backward(case: Case, n: int) -> None:
     ones = torch.ones(1, n, dtype=torch.long)
     layout = (None, ones.bool()) if case.block == "padded" else (ones, None)
     inputs = Inputs(q, k, v, *given, *layout)
+    if case.block == "decoding":
+        _decode(inputs)
+        return
     window = n if case.block == "windowed" else None  # so each length is a new window too
     block = causal_block(with_clock(inputs), scale=0.1, cutoff=20.0, window=window)
     in_ring = case.block in ("ring", "windowed")
@@ -119,6 +122,16 @@ def _forward_and_backward(case: Case, n: int) -> None:
         hop = block._replace(causal=False)
         triton_backend.forward(hop, result, dtype)
         triton_backend.backward(hop, upstream, totals, dtype)
+
+
+def _decode(inputs: Inputs) -> None:
+    """From a cache of fixed size, with padding."""
+    q, k, v, rate, exposure, clock, *_ = inputs
+    rate = rate if rate is None else rate[:, :, :1]
+    decoding_step(
+        q[:, :, :1], k, v, bounds=key_bounds(k), length=torch.tensor(1), rate=rate,
+        exposure=exposure, clock=clock, key_mask=k[:, 0, :, 0].bool(), backend="triton",
+    )  # fmt: skip
 
 
 def _dump(kernel: Any, option: str) -> str:
@@ -213,7 +226,7 @@ def main() -> int:
         ("--dtypes", str, ["bfloat16", "float16", "float32"], ["bfloat16"]),
         ("--head-sizes", int, None, [64, 128]),
         ("--decays", str, DECAYS, list(DECAYS)),
-        ("--blocks", str, BLOCKS, ["packed", "ring", "windowed"]),
+        ("--blocks", str, BLOCKS, ["packed", "ring", "windowed", "decoding"]),
         ("--lengths", int, None, [1, 333, 1500, 8200]),
     ):
         parser.add_argument(option, type=kind, choices=choices, default=default, nargs="+")

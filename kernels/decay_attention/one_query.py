@@ -28,7 +28,7 @@ class Step(NamedTuple):
 
 
 class _Row(NamedTuple):
-    """The tensors are [batch, kv_heads, heads of each or 1, ...]; without the first two in `of`."""
+    """The tensors are [batch, kv_heads, heads of each or 1, ...]. `of` drops the first two."""
 
     q: Tensor  # [..., d]
     rate: Tensor | None  # [..., 1]
@@ -38,7 +38,8 @@ class _Row(NamedTuple):
     hidden: Tensor | None  # [..., n]
 
     def of(self, batch: int, head: int) -> "_Row":
-        return _Row(*(x if x is None else x[batch, head % x.shape[1]] for x in self))
+        gates = (x if x is None else x[batch, head % x.shape[1]] for x in self[1:])
+        return _Row(self.q[batch, head], *gates)
 
     def bias(self, keys: slice) -> Tensor | None:
         dtype, bias = working_dtype(self.q), None
@@ -206,9 +207,12 @@ def _row(block: Block) -> _Row:
         others = keys.doc != queries.doc
         hidden = others if hidden is None else hidden | others
     return _Row(
-        _dense(queries.q.reshape(*keys.k.shape[:2], -1, keys.k.shape[3])),
-        *map(grouped, (queries.rate, queries.clock, keys.clock, keys.exposure)),
-        None if hidden is None else hidden[:, None, None],
+        q=_dense(queries.q.reshape(*keys.k.shape[:2], -1, keys.k.shape[3])),
+        rate=grouped(queries.rate),
+        now=grouped(queries.clock),
+        clock=grouped(keys.clock),
+        exposure=grouped(keys.exposure),
+        hidden=None if hidden is None else hidden[:, None, None],
     )
 
 

@@ -5,6 +5,7 @@ whatever `generate` does to the cache (reorder, crop, repeat) is done to the gat
 """
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -32,7 +33,8 @@ class Entries(NamedTuple):
     columns: Tensor | None = None  # in a window: its column of attention_mask, or −1 for no token
 
     def map(self, change: Callable[..., Tensor], *others: "Entries") -> "Entries":
-        return Entries(*(x[0] if x[0] is None else change(*x) for x in zip(self, *others)))  # noqa: B905
+        fields = zip(self, *others, strict=True)
+        return Entries._make(x[0] if x[0] is None else change(*x) for x in fields)
 
 
 def adopt(cache: Any, windows: Sequence[int | None]) -> None:
@@ -88,7 +90,7 @@ class _GatedLayer(DynamicLayer):
         return Entries(*(getattr(self, name) for name in Entries._fields))
 
     def store(self, entries: Entries) -> None:
-        self.keys, self.values, self.exposure, self.clock, self.columns = entries  # type: ignore[assignment]
+        self.keys, self.values, self.exposure, self.clock, self.columns = entries
 
     def now(self) -> Tensor:
         """The last token's clock, which the next ones carry on."""
@@ -150,7 +152,7 @@ class GrowingLayer(_GatedLayer):
         else:
             start = held.keys.shape[2]
             end = start + new.keys.shape[2]
-            if self.room is None or not all(_starts(*x, end) for x in zip(held, self.room)):  # noqa: B905
+            if self.room is None or not all(map(_has_room, held, self.room, repeat(end))):
                 self.room = held.map(lambda x: _lengthened(x, end + max(_SPARE_TOKENS, end // 16)))
             self.room.map(lambda room, x: room[:, :, start:end].copy_(x), new)
             entries = self.room.map(lambda x: x[:, :, :end])
@@ -339,9 +341,11 @@ def _last_tokens(entries: Entries, count: int) -> Entries:
 def taken(entries: Entries, tokens: Tensor) -> Entries:
     """`tokens` is [batch, any]."""
 
-    def take(x: Tensor) -> Tensor:
-        index = tokens[:, None] if x.ndim == 3 else tokens[:, None, :, None]
-        return x.gather(2, index.expand(*x.shape[:2], -1, *x.shape[3:]))
+    def take(x: Tensor) -> Tensor:  # not `gather`, which copies a number at a time
+        batch, heads, n = x.shape[:3]
+        firsts = n * torch.arange(batch * heads, device=x.device).view(batch, heads, 1)
+        rows = x.flatten(0, 2).index_select(0, (firsts + tokens[:, None]).flatten())
+        return rows.unflatten(0, (batch, heads, -1))
 
     return entries.map(take)
 
@@ -356,7 +360,7 @@ def _lengthened(x: Tensor, tokens: int) -> Tensor:
     return room
 
 
-def _starts(x: Tensor | None, room: Tensor | None, end: int) -> bool:
+def _has_room(x: Tensor | None, room: Tensor | None, end: int) -> bool:
     """Whether `x` is the start of `room`, and can grow to `end` there. Anyone may replace `x`."""
     if x is None or room is None:
         return x is room

@@ -135,8 +135,8 @@ class DecayAttention(nn.Module):
             return encoded.q
 
         def log_keys(window: int | None) -> Tensor:
-            q, others = blank(encoded.q), options | {"window": window}
-            others["tolerance"] = self.config.attention_tolerance
+            q, tolerance = blank(encoded.q), self.config.attention_tolerance
+            others: dict[str, Any] = options | {"window": window, "tolerance": tolerance}
             if "bounds" in options:  # any keys serve beside a query of 0, and these need no copy
                 k = encoded.k[..., : q.shape[3]]
                 return decoding_step(q[..., : k.shape[3]], k, k, **others).lse
@@ -220,7 +220,7 @@ class DecayModel(DecayPreTrainedModel):
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(DecayLayer(config, i) for i in range(config.num_hidden_layers))
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.windows = [layer.self_attn.window for layer in self.layers]
+        self.windows = list(map(architecture_of(config).window, range(len(self.layers))))
         self.gradient_checkpointing = False
         self.post_init()
 

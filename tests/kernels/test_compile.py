@@ -33,10 +33,11 @@ def test_bfloat16_uses_tensor_cores_spills_nothing_and_compiles_once(architectur
 
 def test_a_ring_of_the_main_job_has_lean_inner_loops():
     """A window changes only the tables, and a new one compiles nothing."""
-    records = compiled("--architectures 90 --head-sizes 128 --decays alibi --blocks ring windowed")
+    blocks = "--blocks ring windowed decoding"
+    records = compiled(f"--architectures 90 --head-sizes 128 --decays alibi {blocks}")
     instructions = {x["kernel"]: x["instructions"] for x in records}
     assert 5 < instructions["forward"] <= 11.5 and 5 < instructions["forward+"] <= 11.5
-    assert 5 < instructions["query_backward"] <= 13
+    assert 5 < instructions["query_backward"] <= 13 and "decoding" in instructions
 
 
 def test_float32_compiles_with_no_decay_and_an_odd_head_size():

@@ -83,7 +83,7 @@ def test_awkward_steps(backend, monkeypatch):
 @pytest.mark.parametrize("decay", ["alibi", "gape", "fox", "all"])
 @pytest.mark.parametrize("tolerance", [1e-5, 0.5])
 def test_the_keys_left_unread_hold_less_than_the_tolerance(backend, decay, tolerance):
-    """Each key's value is its own axis, so the output is the weights, with 0 where none was read."""
+    """Each key's value is its own axis, so the output is the weights, and 0 for keys not read."""
     n = 256
     inputs = make_inputs(n, m=1, heads=4, kv_heads=2, d=n, decay=decay)
     inputs |= {"q": inputs["q"] / 8, "v": torch.eye(n).expand(1, 2, n, n)}
