@@ -71,8 +71,11 @@ class Steps:
 
     def _timed(self, side: Side, n: int) -> float:
         wait = torch.cuda.synchronize if self.bounds.is_cuda else lambda: None
+        # One thread's own time leaves out what other programs take.
+        alone = self.bounds.is_cpu and torch.get_num_threads() == 1
+        clock = time.thread_time if alone else time.perf_counter
         wait()
-        start = time.perf_counter()
+        start = clock()
         side(n)
         wait()
-        return time.perf_counter() - start
+        return clock() - start

@@ -49,13 +49,14 @@ def adopt(cache: Any, windows: Sequence[int | None]) -> None:
             continue
         if type(stock) not in _STOCK:
             raise _unusable(f"{type(cache).__name__} of {type(stock).__name__}")
-        if not torch.compiler.is_compiling() and stock.get_seq_length():
-            raise ValueError(
-                "this cache was filled by another model, or rebuilt from keys and values, so it "
-                "lacks the decay's gates; pass the cache that this model returned, or an empty one"
-            )
         layer: Any
-        if stock.is_compileable and window:
+        if type(stock) is DynamicLayer and stock.get_seq_length():  # as prefix tuning makes
+            layer, held = GrowingLayer(), Entries(stock.keys, stock.values)
+            layer.extend_bounds(held)
+            layer.update(held, None)
+        elif not torch.compiler.is_compiling() and stock.get_seq_length():
+            raise _foreign()
+        elif stock.is_compileable and window:
             layer = StaticWindowLayer(window, stock.max_cache_len)
         elif stock.is_compileable:
             layer = FixedLayer(stock.max_cache_len)
@@ -64,6 +65,13 @@ def adopt(cache: Any, windows: Sequence[int | None]) -> None:
         else:
             layer = GrowingLayer()
         cache.layers[index] = layer
+
+
+def _foreign() -> ValueError:
+    return ValueError(
+        "this cache was filled by another model, or rebuilt from keys and values, so it lacks "
+        "this model's gates; pass the cache that this model returned, or an empty one"
+    )
 
 
 def _unusable(kind: str) -> ValueError:
@@ -91,6 +99,11 @@ class _GatedLayer(DynamicLayer):
 
     def store(self, entries: Entries) -> None:
         self.keys, self.values, self.exposure, self.clock, self.columns = entries
+
+    def check_gates(self, exposure: Tensor | None, tick: Tensor | None) -> None:
+        held = (self.exposure is None, self.clock is None)
+        if not self.is_empty and held != (exposure is None, tick is None):
+            raise _foreign()
 
     def now(self) -> Tensor:
         """The last token's clock, which the next ones carry on."""

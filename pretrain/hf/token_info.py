@@ -65,12 +65,16 @@ def seen_keys(
     which takes `may_step`, and otherwise for `attention`.
     """
     q, k, rate, exposure, tick = encoded
+    if rate is None:
+        exposure = tick = None
     layer = None if cache is None else cache.layers[index]
+    if layer is not None:
+        layer.check_gates(exposure, tick)
     is_first, clock = layer is None or layer.is_empty, None
-    if rate is not None and tick is not None:
+    if tick is not None:
         tick = tick if info.new_mask is None else tick * info.new_mask[:, None]
         clock = tick.double().cumsum(-1) + (0 if layer is None or is_first else layer.now())
-    seen, length = Entries(k, v, None if rate is None else exposure, clock), None
+    seen, length = Entries(k, v, exposure, clock), None
     if layer is not None:
         if rate is not None:
             layer.extend_bounds(seen)

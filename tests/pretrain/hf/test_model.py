@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import DynamicCache, StaticCache
 
-from decay_attention import decoding_step, one_query
+from decay_attention import decoding_step, key_bounds, one_query
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
 from pretrain.decoding import PCD
 from pretrain.decoding.decoder import Decoder
@@ -172,9 +172,31 @@ def test_gradients_pass_through_a_cache():
     assert_close(found, expected)
 
 
+def test_keys_and_values_alone_serve_a_decay_that_keeps_no_gates():
+    model, rebuilt = build("alibi+qdecay"), DynamicCache()
+    for index, layer in enumerate(model(TOKENS[:, :-1])[CACHE].layers):
+        rebuilt.update(layer.keys, layer.values, index)
+    found = model(TOKENS[:, -1:], **{CACHE: rebuilt}).logits[0, 0]
+    assert_close(found, logits_of(model)(PROMPTS[0])[-1])
+
+
+@pytest.mark.parametrize("kind", ["static", "dynamic"])
+def test_the_bounds_follow_the_rows(kind):
+    model, tokens = build("rope+gape"), TOKENS.view(3, 11)
+    cache = new_cache(kind, model)
+    for count in (11, 2):  # the second time, nothing may be left of the first
+        cache.reset()
+        for part in tokens[:, :count].split(count - 1, 1):
+            model(part, **{CACHE: cache})
+            cache.reorder_cache(torch.tensor([2, 0, 0]))
+        for layer in cache.layers:
+            expected = key_bounds(layer.keys[:, :, :count], layer.exposure[:, :, :count])
+            torch.testing.assert_close(layer.bounds, expected)
+
+
 def test_a_cache_without_the_gates_is_refused():
     model, llama = hybrid(), build("llama")
-    with pytest.raises(ValueError, match="lacks the decay's gates"):
+    with pytest.raises(ValueError, match="lacks this model's gates"):
         model(TOKENS, **{CACHE: llama(TOKENS)[CACHE]})
     with pytest.raises(ValueError, match="belongs to a model with a decay"):
         llama(TOKENS, **{CACHE: model(TOKENS)[CACHE]})
