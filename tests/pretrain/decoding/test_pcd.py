@@ -264,9 +264,10 @@ def test_under_transformers_4():
     files = [Path(__file__), Path(__file__).with_name("test_baselines.py")]
     files.append(ROOT / "tests/pretrain/hf/test_model.py")
     chosen = ["-q", "-p", "no:cacheprovider", "-p", "pytest_timeout", "-k", "not transformers_4"]
+    path = os.pathsep.join([str(older), str(ROOT / "kernels")])
     result = subprocess.run(
         [sys.executable, "-c", script, *files, *chosen],
-        env=os.environ | {"PYTHONPATH": str(older), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+        env=os.environ | {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         cwd=ROOT, capture_output=True, text=True,
     )  # fmt: skip
     assert result.returncode == 0, result.stdout + result.stderr
