@@ -1,31 +1,174 @@
-"""A decoding step on the CPU: one query a head, and no gradient.
+"""A decoding step in plain torch: one query a head, and no gradient.
 
-A schedule would cost more than it saves, since the pruning bound alone reads every key. So the
-row's bias is written out, and the heads that share a key/value head go through torch's fused kernel
-as the rows of one tile, which reads the cache once.
+The row's bias is written out, and the heads that share a key/value head go through torch's fused
+CPU kernel as the rows of one tile, which reads their keys once. Given the cache's running bounds,
+the near keys come first. Their log-sum-exp is the floor that tells how much farther each key/value
+head must read.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .block import Block, Partial, add_sinks, working_dtype
+from .block import Block, cut, norms, working_dtype
 from .cpu_tiles import fused_forward
-from .ring import cut
+
+NEAR = 1024  # keys that every head reads
+GRAIN = 128  # beyond those, a head reads or skips this many together
+CALL_COST = 1 << 17  # a call of its own takes as long as reading this many elements of k
+_SPARSE = 0.3  # under this share, copying the keys within reach beats reading them all
 
 
-def one_query_attention(block: Block, sinks: Tensor | None) -> Tensor:
+class Step(NamedTuple):
+    out: Tensor  # [batch, heads, 1, d]
+    lse: Tensor  # [batch, heads, 1]
+    keys_read: Tensor  # [batch, kv_heads]
+
+
+class _Row(NamedTuple):
+    """The tensors are [batch, kv_heads, heads of each or 1, ...]. `of` drops the first two."""
+
+    q: Tensor  # [..., d]
+    rate: Tensor | None  # [..., 1]
+    now: Tensor | None  # [..., 1]: the query's clock
+    clock: Tensor | None  # [..., n]
+    exposure: Tensor | None  # [..., n]
+    hidden: Tensor | None  # [..., n]
+
+    def of(self, batch: int, head: int) -> "_Row":
+        gates = (x if x is None else x[batch, head % x.shape[1]] for x in self[1:])
+        return _Row(self.q[batch, head], *gates)
+
+    def bias(self, keys: slice) -> Tensor | None:
+        dtype, bias = working_dtype(self.q), None
+        if self.rate is not None:
+            assert self.clock is not None and self.now is not None
+            # ≤ 0, and narrowed only as a difference
+            bias = self.rate * (self.clock[..., keys] - self.now).to(dtype)
+            if self.exposure is not None:
+                bias *= self.exposure[..., keys]
+        if self.hidden is None:
+            return bias
+        shown = self.q.new_zeros((), dtype=dtype) if bias is None else bias
+        return torch.where(self.hidden[..., keys], -math.inf, shown)
+
+
+def one_query_attention(block: Block, bounds: Tensor | None = None) -> Step:
+    """With `bounds`, values are read on the host."""
     block = _within_window(block)
-    q, keys = block.queries.q, block.keys
-    batch, kv_heads, _, d = keys.k.shape
-    rows, k, v = (
-        x if x.stride(3) == 1 else x.contiguous()
-        for x in (q.reshape(batch, kv_heads, -1, d), keys.k, keys.v)
-    )
-    out, lse = fused_forward(rows, k, v, attn_mask=_bias(block), scale=block.scale)
-    result = Partial(out.reshape(q.shape), lse.reshape(q.shape[:3]), None)
-    return result.out if sinks is None else add_sinks(result, sinks).out
+    row, (k, v) = _row(block), map(_dense, block.keys[:2])
+    batch, kv_heads, n, d = k.shape
+    split = 0  # where the near keys begin
+    if bounds is not None and row.rate is not None and block.cutoff < math.inf:
+        worthwhile = batch * kv_heads * (n - NEAR) * d > 4 * CALL_COST
+        split = (n - NEAR) // GRAIN * GRAIN if worthwhile else 0
+    near = slice(split, None)
+    out, lse = _attend(row, row.q, k[:, :, near], v[:, :, near], row.bias(near), block.scale)
+    read = torch.full((batch, kv_heads), n - split, device=k.device)
+    if split and bounds is not None:
+        starts, least_bias = _starts(block, row, bounds, lse, split)
+        if min(starts) < split:
+            outs, lses, counts = _far(block, row, k, v, starts, split, least_bias)
+            out, lse = merged(
+                torch.cat([out.flatten(0, 1)[:, None], outs], 1),
+                torch.cat([lse.flatten(0, 1)[:, None], lses], 1),
+            )
+            read += torch.tensor(counts).view(batch, kv_heads)
+    return Step(out.to(k.dtype).reshape(batch, -1, 1, d), lse.reshape(batch, -1, 1), read)
+
+
+def merged(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    """Combine attention over the disjoint sets of keys along dimension 1."""
+    shares = lses.softmax(1).nan_to_num_(0)  # an empty row gives 0
+    return (shares[..., None] * outs).sum(1), lses.logsumexp(1)
+
+
+def _starts(
+    block: Block, row: _Row, bounds: Tensor, floor: Tensor, split: int
+) -> tuple[list[int], Tensor]:
+    """Each key/value head's first key within reach, and each query's least bias that matters.
+
+    A comparison with NaN is false, and so prunes nothing.
+    """
+    assert row.rate is not None and row.clock is not None and row.now is not None
+    longest_key, least_exposure = bounds[:, :, None, None].unbind(-1)
+    ceiling = norms(row.q)[..., None] * longest_key * abs(block.scale)
+    least_bias = floor[..., None] - ceiling - block.cutoff
+    # A grain's last key is its nearest, so no key of the grain has a greater bias than this.
+    most_bias = row.rate * least_exposure * (row.clock[..., GRAIN - 1 : split : GRAIN] - row.now)
+    faded = (most_bias < least_bias).all(2).sum(-1)
+    return [GRAIN * count for counts in faded.tolist() for count in counts], least_bias
+
+
+def _far(
+    block: Block, row: _Row, k: Tensor, v: Tensor, starts: list[int], end: int, least_bias: Tensor
+) -> tuple[Tensor, Tensor, list[int]]:
+    """Attention over the keys from `starts` to `end`, as [batch × kv_heads, parts, ...].
+
+    Also returns how many keys each key/value head read.
+    """
+    d, longest = k.shape[3], end - min(starts)
+    apart = sum((end - start) * d + CALL_COST for start in starts if start < end)
+    # One shielded key spoils a head's bounds, so with an exposure each key is judged by itself.
+    sifted = row.exposure is not None and longest * d > 4 * CALL_COST
+    if not sifted and len(starts) * longest * d + CALL_COST <= apart:
+        far = slice(min(starts), end)
+        out, lse = _attend(row, row.q, k[:, :, far], v[:, :, far], row.bias(far), block.scale)
+        return out.flatten(0, 1)[:, None], lse.flatten(0, 1)[:, None], [longest] * len(starts)
+
+    # The kernel gives a thread whole heads, so a head's keys are cut into a part for each.
+    parts = math.gcd(GRAIN, 1 << torch.get_num_threads().bit_length() - 1)
+    size = (1, parts, row.q.shape[2])
+    nothing = k.new_zeros(*size, d), least_bias.new_full(size, -math.inf)
+    results, counts = [nothing] * len(starts), [0] * len(starts)
+    for index, start in enumerate(starts):
+        if start == end:
+            continue
+        (batch, head), far = divmod(index, k.shape[1]), slice(start, end)
+        own = row.of(batch, head)
+        keys, values, bias = k[batch, head, far], v[batch, head, far], own.bias(far)
+        assert bias is not None
+        if sifted:
+            keys, values, bias = _within_reach(keys, values, bias, least_bias[batch, head], parts)
+        counts[index] = keys.shape[0]
+        if counts[index]:
+            keys, values = keys.view(1, parts, -1, d), values.view(1, parts, -1, d)
+            bias = bias.view(1, size[2], parts, -1).transpose(1, 2)
+            results[index] = _attend(own, own.q.expand(*size, d), keys, values, bias, block.scale)
+    outs, lses = zip(*results, strict=True)
+    return torch.cat(outs), torch.cat(lses), counts
+
+
+def _within_reach(
+    k: Tensor, v: Tensor, bias: Tensor, least_bias: Tensor, multiple: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One key/value head's keys that some query reaches, filled up to a multiple."""
+    faded = bias < least_bias
+    kept = (faded[0] if len(faded) == 1 else faded.all(0)).logical_not_().nonzero()[:, 0]
+    if len(kept) > _SPARSE * len(k):
+        return k, v, bias
+    count = len(kept)
+    kept = torch.cat([kept, kept[:1].expand(-count % multiple)]) if count else kept
+    bias = bias.index_select(1, kept)
+    bias[:, count:] = -math.inf
+    return k.index_select(0, kept), v.index_select(0, kept), bias
+
+
+def _attend(
+    row: _Row, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    if not q.is_cpu:
+        dtype = working_dtype(q)
+        logits = scale * q.to(dtype) @ k.to(dtype).mT + (0 if bias is None else bias)
+        lse = logits.logsumexp(-1)
+        weights = logits.softmax(-1).masked_fill_(lse[..., None] == -math.inf, 0)
+        return (weights @ v.to(dtype)).to(q.dtype), lse
+    out, lse = fused_forward(q, k, v, attn_mask=bias, scale=scale)
+    if bias is not None and (row.hidden is not None or row.exposure is not None):
+        lse = lse.masked_fill(bias.amax(-1) == -math.inf, -math.inf)  # the kernel gives 0
+    return out, lse
 
 
 def _within_window(block: Block) -> Block:
@@ -35,29 +178,43 @@ def _within_window(block: Block) -> Block:
         return block
     if keys.mask is None:
         return block._replace(keys=cut(keys, slice(-block.window, None)))
-    assert queries.position is not None and keys.position is not None
-    mask = keys.mask & (queries.position - keys.position < block.window)
-    start = 0 if torch.compiler.is_compiling() else int(mask.any(0).byte().argmax())
+    mask = visible(block)
+    assert mask is not None
+    on_host = queries.q.is_cpu and not torch.compiler.is_compiling()
+    start = int(mask.any(0).byte().argmax()) if on_host else 0
     return block._replace(keys=cut(keys._replace(mask=mask), slice(start, None)))
 
 
-def _bias(block: Block) -> Tensor | None:
-    """Broadcasts to [batch, kv_heads, heads of each, n]."""
+def visible(block: Block) -> Tensor | None:
+    """[batch, n]: the keys that are neither padding nor outside the window."""
     queries, keys = block.queries, block.keys
-    dtype, kv_heads = working_dtype(queries.q), keys.k.shape[1]
-    bias = None
-    if queries.rate is not None:
-        assert queries.clock is not None and keys.clock is not None
-        lag = (keys.clock - queries.clock).to(dtype)  # ≤ 0, and narrowed only as a difference
-        bias = (queries.rate * lag).unflatten(1, (kv_heads, -1))
-        if keys.exposure is not None:
-            bias *= keys.exposure[:, :, None]
-    visible = keys.mask
+    if block.window is None:
+        return keys.mask
+    assert queries.position is not None and keys.position is not None
+    inside = queries.position - keys.position < block.window
+    return inside if keys.mask is None else keys.mask & inside
+
+
+def _row(block: Block) -> _Row:
+    queries, keys = block.queries, block.keys
+
+    def grouped(x: Tensor | None) -> Tensor | None:
+        return x if x is None else x.unflatten(1, (min(x.shape[1], keys.k.shape[1]), -1))
+
+    hidden = None if keys.mask is None else ~keys.mask
     if keys.doc is not None:
         assert queries.doc is not None
-        own = keys.doc == queries.doc
-        visible = own if visible is None else visible & own
-    if visible is None:
-        return bias
-    shown = torch.zeros((), dtype=dtype) if bias is None else bias
-    return torch.where(visible[:, None, None], shown, -math.inf)
+        others = keys.doc != queries.doc
+        hidden = others if hidden is None else hidden | others
+    return _Row(
+        q=_dense(queries.q.reshape(*keys.k.shape[:2], -1, keys.k.shape[3])),
+        rate=grouped(queries.rate),
+        now=grouped(queries.clock),
+        clock=grouped(keys.clock),
+        exposure=grouped(keys.exposure),
+        hidden=None if hidden is None else hidden[:, None, None],
+    )
+
+
+def _dense(x: Tensor) -> Tensor:
+    return x if x.stride(3) == 1 else x.contiguous()

@@ -22,6 +22,7 @@ _ATTENTION = (
     "cpu_schedule",
     "cpu_strips",
     "cpu_tiles",
+    "decoding",
     "interface",
     "messages",
     "method",
@@ -38,6 +39,7 @@ _MODULES = (
     f"pretrain.hf.{ENTRY}",
     "pretrain.hf.configuration_decay",
     "pretrain.hf.gate_cache",
+    "pretrain.hf.token_info",
     "pretrain.config.encoding_parts",
     *(f"pretrain.model.{name}" for name in _ENCODINGS),
     *(f"decay_attention.{name}" for name in _ATTENTION),
@@ -46,8 +48,8 @@ _PROJECT_IMPORT = re.compile(
     r"^from (?:pretrain\.config|pretrain\.model|decay_attention)\.", re.MULTILINE
 )
 _PREFER_INSTALLED = """
-try:  # the installed package adds the GPU kernels
-    from decay_attention import attention
+try:  # the installed package adds the GPU kernels; one too old for the first name gives neither
+    from decay_attention import decoding_step, attention
 except ImportError:
     pass
 
