@@ -85,7 +85,7 @@ class Folders:
         if missing := saved - names:
             raise DataError(
                 f"{self._shown(path)} lists {min(missing)}, which is missing. Copy the folder "
-                "again, or name the files to read."
+                "again, or name each split's folder or file that is there."
             )
         return saved
 

@@ -16,7 +16,7 @@ from data_prep.assembly import assemble
 from data_prep.atomic import rename_into_place
 from data_prep.dataset import Dataset
 from data_prep.errors import DataError, explaining_full_disk
-from data_prep.inputs import find_files
+from data_prep.inputs import InputFile, find_files
 from data_prep.manifest import FORMAT_VERSION, MANIFEST, Manifest
 from data_prep.pool import run_jobs, usable_cores
 from data_prep.selection import Selection
@@ -75,6 +75,13 @@ class Preparation:
             self._rebuild_tokenizer_if(
                 lambda: rebuilt or not self._was_begun_with_another_tokenizer()
             )
+        self._lossy = next(filter(_had_lossy_reader, self.files), None)
+        if self._lossy and (self.out / MANIFEST).exists() and not Manifest.load(self.out).checksums:
+            print(
+                f"warning: {self.out} is of an earlier release, which could lose the later streams "
+                f"of a file such as {self._lossy.name}. To be sure of all, prepare a new folder.",
+                file=sys.stderr,
+            )
 
     @property
     def recipe(self) -> str:
@@ -119,7 +126,7 @@ class Preparation:
             examples = {k: v for result in reversed(results) for k, v in result.examples.items()}
             for reason, example in examples.items():
                 print(f"The first record skipped as {reason}: {example}", file=sys.stderr)
-            folder = self.work / f"data-{self.recipe}"
+            folder = self.work / f"data-{self.recipe}{'-whole' if self._lossy else ''}"
             folder.mkdir(exist_ok=True)
             manifest = assemble(
                 results, folder, self.tokenizer, self.selection, self.made_from, _workers(workers)
@@ -172,6 +179,8 @@ class Preparation:
         files = digest(part.file for part in task.parts)
         ends = [part[1:] for part in (task.parts[0], task.parts[-1])]
         settings = (FORMAT_VERSION, self.made_from["tokenizer"], self.text_key)
+        if any(_had_lossy_reader(part.file) for part in task.parts):
+            ends.append(("every stream",))
         return self.work / f"task-{_hash((files, ends, len(task.parts), settings))}"
 
     def _is_done(self, result: Path) -> bool:
@@ -224,6 +233,11 @@ class Preparation:
                 f"{out} is a mount point or the current folder, which cannot be replaced. "
                 f"Name a new folder inside it, such as --out {out / 'data'}."
             )
+
+
+def _had_lossy_reader(file: InputFile) -> bool:
+    """Release 0.1 could stop early in these, so its work on them is not reused."""
+    return file.name.lower().endswith((".bz2", ".xz", ".tbz2", ".txz"))
 
 
 def _workers(workers: int | None) -> int:

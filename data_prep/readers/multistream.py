@@ -11,10 +11,12 @@ _READ_BYTES = 1 << 16
 
 
 class MultiStream(io.RawIOBase):
-    """Zeros may follow the last stream. With `padding`, a multiple of that many may follow any."""
+    """A multiple of `padding` zeros may follow any stream. With `tail`, any may end the file."""
 
-    def __init__(self, file: BinaryIO, decompressor: Callable[[], Any], padding: int = 0) -> None:
-        self._file, self._new, self._padding = file, decompressor, padding
+    def __init__(
+        self, file: BinaryIO, decompressor: Callable[[], Any], padding: int = 0, tail: bool = True
+    ) -> None:
+        self._file, self._new, self._padding, self._tail = file, decompressor, padding, tail
         self._stream, self._is_done = decompressor(), False
 
     def readable(self) -> bool:
@@ -44,6 +46,8 @@ class MultiStream(io.RawIOBase):
         while not (start := packed.lstrip(b"\0")):
             zeros += len(packed)
             if not (packed := self._file.read(_READ_BYTES)):
+                if zeros and not self._tail:
+                    break
                 self._is_done = True
                 return None
         zeros += len(packed) - len(start)

@@ -24,7 +24,7 @@ _LONG_WINDOWS: Any = {zstd.DecompressionParameter.window_log_max: 31}  # for `zs
 _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
     rb"\x1f\x8b": lambda file: gzip.GzipFile(fileobj=file),
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: io.BufferedReader(
-        MultiStream(file, lambda: zstd.ZstdDecompressor(options=_LONG_WINDOWS))
+        MultiStream(file, lambda: zstd.ZstdDecompressor(options=_LONG_WINDOWS), tail=False)
     ),
     rb"BZh[1-9](1AY&SY|\x17rE8P)": lambda file: io.BufferedReader(
         MultiStream(file, bz2.BZ2Decompressor)

@@ -79,7 +79,9 @@ def evaluate(
                 if include_path
                 else None
             )
-            basis = [settings.samples, max(settings.lengths, default=None), own]
+            has_window = harness and not all(map(harness.is_made_to_length, foreign))
+            window = max(settings.lengths, default=None) if has_window else None
+            basis = [settings.samples, window, own]
         else:
             basis = [versions.get(x) for x, (_, users) in FILES.items() if name in users]
             basis += [versions.get("corpus")] if name.startswith(("needle", "perplexity")) else []

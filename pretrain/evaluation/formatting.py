@@ -23,7 +23,8 @@ def table(results: list[Row]) -> Iterator[str]:
     lines = [["task", "length", "decoder", "samples", "score [95% interval]", ""]]
     for row in results:
         notes = [row["missing"]] if "missing" in row else []
-        notes += [f"against greedy {with_interval(row['gain'])}"] if "gain" in row else []
+        plain = "sampled" if row.get("temperature") else "greedy"
+        notes += [f"against {plain} {with_interval(row['gain'])}"] if "gain" in row else []
         notes += [f"median rank {row['median_rank']:g}"] if "median_rank" in row else []
         notes += ["sampled"] * any(x["do_sample"] for x in row.get("generation", {}).values())
         place = [row["task"], f"{row['length']:,}" if row["length"] else "", variant(row)]

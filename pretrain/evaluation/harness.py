@@ -51,10 +51,13 @@ class Harness:
         if unknown := [name for name in names if name not in self._manager.all_tasks]:
             raise UserError(f"lm-eval has no task {unknown[0]}; check it, or add --include-path")
 
-    def lengths(self, name: str, settings: EvaluationConfig) -> list[int | None]:
-        """Only the harness's RULER makes its prompts to a length."""
+    def is_made_to_length(self, name: str) -> bool:
+        """Only the harness's RULER is."""
         path = self._manager.task_index[name].yaml_path
-        if path and path.parent.match("lm_eval/tasks/ruler"):
+        return bool(path and path.parent.match("lm_eval/tasks/ruler"))
+
+    def lengths(self, name: str, settings: EvaluationConfig) -> list[int | None]:
+        if self.is_made_to_length(name):
             return [*sorted(set(settings.lengths or [_RULER_LENGTH]))]
         return [None]
 
@@ -70,7 +73,7 @@ class Harness:
     def samples_text(self, name: str) -> bool:
         """Whether the task's own file asks for sampling."""
         own = (self._manager.task_index[name].cfg or {}).get("generation_kwargs") or {}
-        return own.get("do_sample") is not False and float(own.get("temperature") or 0) > 0
+        return _temperature(own) > 0
 
     def run(
         self,
@@ -237,8 +240,14 @@ def _wrap(
 
 def _generation(own: dict[str, Any], settings: EvaluationConfig) -> dict[str, Any]:
     """A task's own settings, except where the user has given one."""
-    unused = {"temperature": 0} if own.get("do_sample") is False else {}
-    return with_sampling(own | unused | {"do_sample": False} | settings.sampling())
+    plain = {"temperature": _temperature(own), "do_sample": False}
+    return with_sampling(own | plain | settings.sampling())
+
+
+def _temperature(own: dict[str, Any]) -> float:
+    if own.get("do_sample") is False:
+        return 0
+    return float(own.get("temperature", 1 if own.get("do_sample") else 0) or 0)
 
 
 def _metrics(found: dict[str, Any], length: int | None) -> Iterator[tuple[str, Estimate]]:

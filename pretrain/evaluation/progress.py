@@ -21,5 +21,6 @@ def progress_bar(total: int, left: int) -> tqdm:
 def begin_batch(bar: tqdm, cell: Sequence[Any]) -> None:
     """`cell` is a task, a length and a decoder."""
     if stop_requested():
+        bar.write("Stopped. Run again to go on from the samples so far.", sys.stderr)
         raise StoppedError
     bar.set_description(" ".join(str(x) for x in cell if x), refresh=False)

@@ -107,17 +107,15 @@ def _of_harness(head: Row, rows: list[Row]) -> Iterator[Row]:
     if "missing" in rows[-1]:
         yield missing(head["task"], head["length"], head["decoder"], rows[-1]["missing"])
     samples = [row for row in rows if "metrics" not in row]
-    counts = {
-        "samples": len(samples),
-        "longest_prompt": max((x["prompt_tokens"] for x in samples), default=0),
-    }
     # Version 1 did not store how a task generated.
     generation = rows[-1].get("generation", {})
     for name, values in rows[-1].get("metrics", {}).items():
         (task, metric, *_), estimate = name.split("/"), Estimate(*values)
         estimate = estimate.within(*metric_bounds(metric, estimate.score or 0))
         # A group has no samples, and names the settings of all its tasks.
-        is_group = all(x["subtask"] != task for x in samples)
-        used = generation if is_group else {k: v for k, v in generation.items() if k == task}
+        own = [x for x in samples if x["subtask"] == task]
+        used = {k: v for k, v in generation.items() if k == task or not own}
+        lengths = [x["prompt_tokens"] for x in own or samples]
+        counts = {"samples": len(lengths), "longest_prompt": max(lengths, default=0)}
         details = {"generation": used} if used else {}
         yield head | {"task": f"{HARNESS}:{name}"} | estimate._asdict() | counts | details

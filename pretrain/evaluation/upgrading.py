@@ -2,7 +2,7 @@
 
 Version 1 generated with all of the model's generation_config.json, sampled among only 50 tokens,
 gave each task RULER's budget under any tokenizer, averaged over a question's alternative answers,
-and might not know which revision of a Hub model it had.
+let transformers rebuild a tokenizer, and might not know which revision of a Hub model it had.
 """
 
 import re
@@ -40,7 +40,8 @@ _LIKELIHOODS = re.compile(r"(\(\S+, (True|False)\)\n?)+|-\d+\.\d+")  # as the ha
 
 def is_corrected(row: Row, evaluated: EvaluatedModel) -> bool:
     """Whether version 1 would have given this result another score."""
-    if row["task"] == "qa_1" or any(x["do_sample"] for x in row.get("generation", {}).values()):
+    is_sampled = any(x["do_sample"] for x in row.get("generation", {}).values())
+    if row["task"] == "qa_1" or is_sampled or _had_other_ids(evaluated):
         return True
     is_text = "generation" in row or _generates(row["task"], row["decoder"])
     return is_text and bool(_fault(evaluated, row["task"]))
@@ -97,11 +98,17 @@ def _affected(
     for key, is_text in cells.items():
         if is_doubtful:
             faults[key] = f"it may be of another revision of {evaluated.name}"
+        elif _had_other_ids(evaluated):
+            faults[key] = "transformers may have changed the tokenizer's ids"
         elif (is_text or subtasks[key]) and (fault := _fault(evaluated, key[0])):
             faults[key] = fault
         elif subtasks[key] & sampled:
             faults[key] = "it may have sampled among only the best 50 tokens"
     return faults, bool(misscored - faults.keys())
+
+
+def _had_other_ids(evaluated: EvaluatedModel) -> bool:
+    return getattr(evaluated.tokenizer, "replaces_rebuilt", False)
 
 
 def _generates(task: str, decoder: str) -> bool:

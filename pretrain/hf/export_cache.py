@@ -46,9 +46,10 @@ def cached_export(checkpoint: Checkpoint, trust_remote_code: bool) -> Path | Non
             discard(folder)
     try:
         export(checkpoint.path, folder, trust_remote_code=trust_remote_code, finish=_seal)
-    except UserError:
+    except UserError as error:
         if not _is_whole(folder):  # otherwise another job was quicker
-            raise
+            advice = "export the run elsewhere and give that folder"
+            raise UserError(str(error).replace("choose another --out", advice)) from None
     return folder
 
 

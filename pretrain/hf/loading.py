@@ -9,9 +9,16 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer, PretrainedConfig
+from tokenizers import Tokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PretrainedConfig,
+    PreTrainedTokenizerFast,
+)
 
-from data_prep.model_files import HubFiles
+from data_prep.model_files import HubFiles, ModelFiles
+from data_prep.tokenizer import id_rules
 from pretrain.checkpoint.finding import find_checkpoint
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
 from pretrain.errors import UserError
@@ -54,6 +61,7 @@ def load_model(
             # A stock model's type chooses its tokenizer's class, even if it now runs on our code.
             config = {"config": model.config} if is_ours else {}
             tokenizer = AutoTokenizer.from_pretrained(folder, **config, **trust)
+            tokenizer = _as_written(tokenizer, folder)
         except (OSError, ValueError, SafetensorError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise UserError(f"cannot load {source} ({cause}); {_ADVICE}") from None
@@ -95,6 +103,25 @@ def as_hugging_face(
         with tempfile.TemporaryDirectory() as scratch:
             export(checkpoint.path, Path(scratch, "model"), trust_remote_code=trust_remote_code)
             yield f"{scratch}/model", checkpoint.architecture.trained_length
+
+
+def _as_written(tokenizer: Any, folder: str) -> Any:
+    """transformers 5 rebuilds a tokenizer from its class, which can change the ids."""
+    path = (ModelFiles if Path(folder).is_dir() else HubFiles)(folder).file("tokenizer.json")
+    is_stock = type(tokenizer).__module__.startswith("transformers.")
+    if not (path and is_stock and tokenizer.is_fast) or type(tokenizer) is PreTrainedTokenizerFast:
+        return tokenizer
+    stored = Tokenizer.from_file(str(path))
+    ours, theirs = (id_rules(x.to_str()) for x in (stored, tokenizer.backend_tokenizer))
+    if all(ours[part] == theirs[part] for part in ("normalizer", "pre_tokenizer")):
+        return tokenizer
+    kept = ("chat_template", "model_max_length", "split_special_tokens")
+    settings = tokenizer.special_tokens_map | {name: getattr(tokenizer, name) for name in kept}
+    stored.add_tokens([x for _, x in sorted(tokenizer.added_tokens_decoder.items())])
+    written = PreTrainedTokenizerFast(tokenizer_object=stored, **settings)
+    written.model_input_names = ["input_ids", "attention_mask"]
+    written.replaces_rebuilt = True  # for scores that were stored with the other
+    return written
 
 
 def _untrusted(name: str) -> UserError:

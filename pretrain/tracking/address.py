@@ -53,13 +53,13 @@ def sqlite_address(path: Path) -> Address:
 
 
 def _parse(uri: str) -> Address:
-    """MLflow judges the URI, since plugins add schemes. We refuse only what could leak a secret."""
+    """MLflow judges the URI, since plugins add schemes. We refuse slips, and what could leak."""
     if not (match := re.fullmatch(r"([A-Za-z][\w+.-]*)://(.+)", uri, re.DOTALL)):
-        # Such as `databricks`, or SageMaker's ARN. MLflow would take HOST:PORT for a folder.
-        if re.search(r"[@?#;]|^[\w.-]+:\d+(/|$)", uri):
+        # Such as SageMaker's ARN. MLflow would take HOST or HOST:PORT for a folder.
+        if not re.fullmatch(r"databricks(-uc)?|[A-Za-z][\w+.-]*:(?!\d+(/|$))[^@?#;]+", uri):
             raise UserError(
-                "the tracking URI is not of the form https://HOST or postgresql://HOST/NAME, yet "
-                f"it has a port, a login or a query; correct it, or make it `{OFF}`"
+                "the tracking URI is not of the form https://HOST, sqlite:///FILE or "
+                f"postgresql://HOST/NAME; correct it, or make it `{OFF}`"
             )
         return Address(uri, uri)
     scheme, rest = match[1].lower(), match[2]

@@ -1,5 +1,6 @@
 import contextlib
 import io
+import lzma
 import os
 import subprocess
 import sys
@@ -19,7 +20,15 @@ from data_prep import prepare as preparing
 from data_prep.errors import DataError
 from data_prep.inspection import counts
 from data_prep.prepare import Preparation, prepare
-from tests.data_prep.corpora import TEXTS, save_tokenizer, small_bpe, stream, texts_of, write_corpus
+from tests.data_prep.corpora import (
+    TEXTS,
+    json_lines,
+    save_tokenizer,
+    small_bpe,
+    stream,
+    texts_of,
+    write_corpus,
+)
 
 MANY = [f"document {number} " * (1 + number % 7) for number in range(200)]
 
@@ -300,3 +309,13 @@ def test_a_finished_data_set_is_recognised_and_never_changed(tmp_path):
     with pytest.raises(DataError, match="differs in its inputs"):
         prepare([write_corpus(tmp_path, MANY)], tmp_path / "data")
     assert contents(tmp_path / "data") == before
+
+
+def test_what_the_lossy_reader_of_release_0_1_began_is_not_reused(tmp_path, monkeypatch):
+    corpus = tmp_path / "a.jsonl.xz"
+    corpus.write_bytes(bytes(4).join(lzma.compress(json_lines([x]).encode()) for x in "ab"))
+    with monkeypatch.context() as patch:
+        patch.setattr("data_prep.prepare._had_lossy_reader", lambda _: False)
+        patch.setattr("data_prep.readers.multistream.MultiStream._next_stream", lambda _: None)
+        Preparation([corpus], tmp_path / "data").do_tasks(1)
+    assert prepare([corpus], tmp_path / "data", workers=1).manifest.read == 2

@@ -120,6 +120,7 @@ REFUSALS = {
     "cut.parquet": (parquet(RECORDS)[:-9], "not a whole Parquet file"),
     "cut.arrow": (arrow(RECORDS, pyarrow.ipc.new_stream)[:-30], "not a whole Arrow file"),
     "zeroed.arrow": (arrow(RECORDS, pyarrow.ipc.new_stream) + bytes(99), "not a whole Arrow file"),
+    "zeroed.jsonl.zst": (zstd.compress(GOOD) + bytes(99), "zeros where a stream should begin"),
     "cut.jsonl.zst": (zstd.compress(GOOD)[:-3], "cut off"),
     "cut.jsonl.xz": (lzma.compress(GOOD)[:-3], "cut off"),
     "cut.jsonl.bz2": (bz2.compress(GOOD)[:-3], "cut off"),

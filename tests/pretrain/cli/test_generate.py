@@ -6,6 +6,8 @@ import torch
 from pretrain.cli.main import main
 from pretrain.decoding import PCD
 from pretrain.decoding.by_name import DECODERS
+from pretrain.hf.loading import load_model
+from tests.data_prep.corpora import digit_triples, save_tokenizer
 from tests.pretrain.decoding.tiny import build, byte_tokenizer, steps
 
 TEMPLATE = "{% for x in messages %}<{{ x.role }}>{{ x.content }}{% endfor %}<reply>"
@@ -84,3 +86,14 @@ def test_greedy_is_the_best_token_under_only_the_penalty_given(model, capsys, pe
 def test_a_wrong_option_is_named(model, capsys, line, message):
     assert main([*model[1], "--prompt", "a", *line.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_models_tokenizer_is_used_as_written_whatever_class_it_names(tmp_path):
+    build("llama", vocab_size=260).save_pretrained(tmp_path)
+    save_tokenizer(digit_triples(), tmp_path, tokenizer_class="GPT2Tokenizer")
+    for path in tmp_path.glob("*/tokenizer*.json"):
+        path.rename(tmp_path / path.name)
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
+    tokenizer = load_model(str(tmp_path))[1]
+    assert tokenizer.tokenize("1987") == ["198", "7"]
+    assert (tokenizer.eos_token, tokenizer.chat_template) == ("<|endoftext|>", TEMPLATE)

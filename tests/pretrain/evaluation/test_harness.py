@@ -129,9 +129,17 @@ def test_its_ruler_is_made_to_our_lengths_with_the_models_tokenizer(saved, tmp_p
     assert (result["task"], result["length"]) == ("lm-eval:niah_single_1/score", 1024)
     assert 400 < samples[1]["prompt_tokens"] == len(samples[1]["prompt"]) <= 1024 - 128
     assert (result["score"], result["high"]) == (0, pytest.approx(0.79, abs=0.01))
+    assert run(model, tmp_path / "out", *options, line[0], "--lengths=64")[0][1] == result
 
     run(model, tmp_path / "vt", *options, "--task=lm-eval:ruler_vt", status=2)  # it would not end
     assert "of at least 3 bytes each" in capsys.readouterr().err
+
+
+def test_a_task_that_samples_and_names_no_temperature_has_1(saved, task, tmp_path):
+    sampling = {"generation_kwargs": {"until": ["zzz"], "max_gen_toks": 2, "do_sample": True}}
+    options = task([{"q": "?", "a": ""}], GENERATING | sampling)
+    used = run(saved("llama"), tmp_path / "out", *options)[0][0]["generation"]["mine"]
+    assert (used["do_sample"], used["temperature"]) == (True, 1)
 
 
 def test_longbench_loads_with_our_extra(saved, task, tmp_path):

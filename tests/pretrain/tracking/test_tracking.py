@@ -465,6 +465,7 @@ def test_the_config_comes_before_the_environment(tmp_path, monkeypatch):
         f"alice:{PASSWORD}@PLACE",
         f"http:/alice:{PASSWORD}@PLACE",
         "localhost/mlflow?token=t0ken",
+        "localhost",
         "http://alice:s3cr3t",
         "http://alice:123/s3cr3t@PLACE",
         "http://PLACE/?user=alice@s3cr3t",
