@@ -177,10 +177,10 @@ class Preparation:
 
     def _result(self, task: TokenizeTask) -> Path:
         files = digest(part.file for part in task.parts)
-        ends = [part[1:] for part in (task.parts[0], task.parts[-1])]
+        ends: list[Any] = [part[1:] for part in (task.parts[0], task.parts[-1])]
         settings = (FORMAT_VERSION, self.made_from["tokenizer"], self.text_key)
         if any(_had_lossy_reader(part.file) for part in task.parts):
-            ends.append(("every stream",))
+            ends.append("every stream")
         return self.work / f"task-{_hash((files, ends, len(task.parts), settings))}"
 
     def _is_done(self, result: Path) -> bool:
