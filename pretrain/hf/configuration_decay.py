@@ -1,6 +1,6 @@
 """The config of an exported model. This file is copied into exports, and must import no other."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from transformers import PretrainedConfig
 
@@ -17,7 +17,7 @@ SHARED_KEYS = (
 
 class DecayConfig(PretrainedConfig):
     model_type = "decay_pretrain"
-    keys_to_ignore_at_inference = ("past_key_values", "cache")
+    keys_to_ignore_at_inference: ClassVar = ["past_key_values", "cache"]
 
     def __init__(
         self,
@@ -54,6 +54,7 @@ class DecayConfig(PretrainedConfig):
                 f"the model has format version {format_version} and this code reads "
                 f"{FORMAT_VERSION}; upgrade decay-pretrain"
             )
+        others.setdefault("pad_token_id", None)  # transformers 5 would leave it unset
         super().__init__(tie_word_embeddings=tie_word_embeddings, **others)
         self.vocab_size = vocab_size
         self.hidden_size = hidden_size

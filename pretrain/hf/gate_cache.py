@@ -32,6 +32,11 @@ class Entries(NamedTuple):
     clock: Tensor | None = None
     columns: Tensor | None = None  # in a window: its column of attention_mask, or −1 for no token
 
+    @property
+    def device(self) -> torch.device:
+        """A cache that offloads asks."""
+        return self.keys.device
+
     def map(self, change: Callable[..., Tensor], *others: "Entries") -> "Entries":
         fields = zip(self, *others, strict=True)
         return Entries._make(x[0] if x[0] is None else change(*x) for x in fields)
@@ -65,6 +70,18 @@ def adopt(cache: Any, windows: Sequence[int | None]) -> None:
         else:
             layer = GrowingLayer()
         cache.layers[index] = layer
+
+
+def check_length(cache: Any, cache_position: Tensor | None) -> None:
+    """New tokens always go at the end, which must be the same in every layer."""
+    length, *others = (int(layer.get_seq_length()) for layer in cache.layers)
+    if set(others) - {length}:
+        raise ValueError("a failed call or crop has changed only some layers; use a new cache")
+    if cache_position is not None and cache_position[0] != length:
+        raise ValueError(
+            f"cache_position must go on from the cache's {length} tokens; to overwrite some, "
+            "call its reset() or crop() first"
+        )
 
 
 def _foreign() -> ValueError:
@@ -311,11 +328,15 @@ class StaticWindowLayer(FixedLayer):
 
     def __init__(self, window: int, max_cache_len: int) -> None:
         super().__init__(min(window, max_cache_len))
+        self.holds_window = window <= max_cache_len
 
     def now(self) -> Tensor:
         return self.clock[:, :, -1:]
 
     def append(self, new: Entries, mask: Tensor | None) -> Entries:
+        may_overflow = not (self.holds_window or torch.compiler.is_compiling())
+        if may_overflow and self.cumulative_length + new.keys.shape[2] > self.max_cache_len:
+            raise ValueError(f"the cache holds {self.max_cache_len} tokens; raise max_cache_len")
         new = _numbered(new, self.cumulative_length, mask)
         if not self.is_initialized:
             self.allocate(new)

@@ -37,7 +37,7 @@ from pretrain.model.encoding import Encoded, Encoding
 from pretrain.model.length_scale import blank
 
 from .configuration_decay import SHARED_KEYS, DecayConfig
-from .gate_cache import adopt
+from .gate_cache import adopt, check_length
 from .token_info import TokenInfo, seen_keys, steady_mask, token_info
 
 USER_ENCODING: type[Encoding] | None = None
@@ -180,15 +180,12 @@ class DecayLayer(GradientCheckpointingLayer):
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = SwiGLU(config)
 
-    def forward(
-        self, x: Tensor, info: TokenInfo, cache: Any, attentions: list[Tensor] | None = None
-    ) -> Tensor:
-        """The weights go to `attentions`, since hooks expect a layer to return one tensor."""
-        out, weights = self.self_attn(self.input_layernorm(x), info, cache, attentions is not None)
-        if attentions is not None:
-            attentions.append(weights)
+    def forward(self, x: Tensor, info: TokenInfo, cache: Any, with_weights: bool = False) -> Any:
+        """One tensor, as hooks expect, unless attention's weights are asked for too."""
+        out, weights = self.self_attn(self.input_layernorm(x), info, cache, with_weights)
         x = x + out
-        return x + self.mlp(self.post_attention_layernorm(x))
+        x = x + self.mlp(self.post_attention_layernorm(x))
+        return (x, weights) if with_weights else x
 
 
 class DecayPreTrainedModel(PreTrainedModel):
@@ -204,6 +201,8 @@ class DecayPreTrainedModel(PreTrainedModel):
 
     def set_attn_implementation(self, attn_implementation: Any, **_: Any) -> None:
         """transformers' own would only warn, and change nothing."""
+        if isinstance(attn_implementation, dict):  # by sub-model, and "" is the whole
+            attn_implementation = attn_implementation.get("", self.config._attn_implementation)
         check_implementation(attn_implementation)
         self.config._attn_implementation = attn_implementation
 
@@ -236,6 +235,7 @@ class DecayModel(DecayPreTrainedModel):
         output_hidden_states: bool | None = None,
         cache: Any = None,
         output_attentions: bool | None = None,
+        cache_position: Tensor | None = None,
         **_: Any,
     ) -> BaseModelOutputWithPast:
         check_implementation(self.config._attn_implementation)  # a server may set it at any time
@@ -251,18 +251,23 @@ class DecayModel(DecayPreTrainedModel):
             cache = DynamicCache(config=self.config)
         if cache is not None:
             adopt(cache, self.windows)
+            if not torch.compiler.is_compiling():
+                check_length(cache, cache_position)
         info = token_info(x, attention_mask, position_ids, cache)
 
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
         if output_attentions is None:
             output_attentions = self.config.output_attentions
-        states = []
-        attentions: list[Tensor] | None = [] if output_attentions else None
+        states, attentions = [], []
         for layer in self.layers:
             if output_hidden_states:
                 states.append(x)
-            x = layer(x, info, cache, attentions)
+            if output_attentions:
+                x, weights = layer(x, info, cache, True)
+                attentions.append(weights)
+            else:
+                x = layer(x, info, cache)
         x = self.norm(x)
         return BaseModelOutputWithPast(
             last_hidden_state=x,
@@ -353,7 +358,9 @@ class DecayForSequenceClassification(DecayPreTrainedModel):
         logits = self.score(result.last_hidden_state)
         batch, tokens = logits.shape[:2]
         real = torch.arange(tokens, device=logits.device).expand(batch, -1)
-        padding = getattr(self.config, "pad_token_id", None)
+        padding = self.config.pad_token_id
+        if batch > 1 and attention_mask is None and padding is None:
+            raise ValueError("give a batch its attention_mask, or set config.pad_token_id")
         if attention_mask is not None:
             real = real * attention_mask[:, -tokens:].to(real.device, torch.bool)
         elif input_ids is not None and padding is not None:

@@ -47,4 +47,6 @@ def blank(vectors: Tensor) -> Tensor:
 def _log_growth(seen: Tensor, trained_length: int, rate: Tensor) -> Tensor:
     """Both counts are geometric sums, whose denominators cancel."""
     rate = rate.clamp(min=1e-30)  # which gives the limit at 0
-    return ((-rate * seen).expm1() / (-rate * trained_length).expm1()).log()
+    # 1 − exp(−x) = 2t / (1 + t), with t = tanh(x / 2). Inductor's CPU expm1 gives 0 for a small x.
+    now, trained = (rate * seen / 2).tanh(), (rate * trained_length / 2).tanh()
+    return (now * (1 + trained) / (trained * (1 + now))).log()

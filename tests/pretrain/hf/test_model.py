@@ -290,3 +290,27 @@ def test_classifiers_match_llamas_when_nothing_decays(head, side):
     found, expected = (x(**inputs, labels=labels) for x in (ours, llama))
     assert_close(found.logits[labels >= 0], expected.logits[labels >= 0])
     assert_close(found.loss, expected.loss)
+
+
+@torch.no_grad()
+def test_a_cache_that_would_give_wrong_logits_is_refused():
+    model, tokens = hybrid(layer_windows=[0, 9]), torch.arange(20)[None]
+    cache = model(tokens, use_cache=True)[CACHE]
+    with pytest.raises(ValueError, match="must go on from the cache's 20"):
+        model(tokens, cache_position=tokens[0], **{CACHE: cache})
+    with pytest.raises(ValueError, match="cannot be cropped"):
+        cache.crop(-15)
+    with pytest.raises(ValueError, match="only some layers"):
+        model(tokens, **{CACHE: cache})
+    model = hybrid(layer_windows=[99])
+    with pytest.raises(ValueError, match="raise max_cache_len"):
+        model(tokens.repeat(1, 3), **{CACHE: new_cache("static", model)})
+
+
+def test_the_weights_come_back_through_accelerates_hooks():
+    from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+    model = hybrid()
+    expected = model(TOKENS, output_attentions=True).attentions
+    add_hook_to_module(model.model.layers[0], AlignDevicesHook("cpu"))
+    torch.testing.assert_close(model(TOKENS, output_attentions=True).attentions, expected)

@@ -6,13 +6,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import Trainer, TrainingArguments
 
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
 from pretrain.decoding import PCD
 from pretrain.decoding.attention_rows import visit_attention
 from pretrain.decoding.decoder import Decoder
 from pretrain.model.encoding import Encoded
-from pretrain.model.length_scale import LengthScale
+from pretrain.model.length_scale import LengthScale, _log_growth
 from tests.pretrain.decoding import formulas
 from tests.pretrain.decoding.test_pcd import check_steps
 from tests.pretrain.decoding.tiny import PROMPTS, assert_close, build
@@ -76,3 +77,17 @@ def test_a_scaled_model_can_be_fine_tuned_past_its_length():
     tokens = torch.tensor([PROMPTS[0]])
     model(tokens, labels=tokens).loss.backward()
     assert all(x.grad.isfinite().all() and x.grad.any() for x in model.parameters())
+
+
+def test_inductor_keeps_the_length_scale_of_a_query_with_its_decay_off():
+    rate, seen = torch.tensor([0, 1e-9, 1e-4, 1e-2] * 8), torch.full((32,), 4096.0)
+    weights = (-rate.double()[:, None] * torch.arange(4096)).exp()
+    expected = (weights.sum(1) / weights[:, :128].sum(1)).log().float()
+    torch.testing.assert_close(torch.compile(_log_growth)(seen, 128, rate), expected)
+
+
+def test_transformers_trainer_evaluates_it(tmp_path):
+    model, tokens = build("fox+qdecay"), torch.arange(9)
+    arguments = TrainingArguments(tmp_path, report_to=[], use_cpu=True)
+    found = Trainer(model, arguments).evaluate([{"input_ids": tokens, "labels": tokens}])
+    assert found["eval_loss"] == pytest.approx(model(tokens[None], labels=tokens[None]).loss.item())
