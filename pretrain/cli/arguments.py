@@ -89,7 +89,7 @@ def add_length_scale(parser: argparse.ArgumentParser) -> None:
         "--trained-length",
         type=_trained_length,
         metavar="TOKENS",
-        help="for --length-scale, if the model has not stored it",
+        help="the length that a scale starts from, if the model has not stored it",
     )
 
 

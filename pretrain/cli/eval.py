@@ -17,6 +17,8 @@ _FROM_CONFIG = {  # each is also a key of a config's `evaluation`
     "seed": ("N", "chooses the samples; default: 0"),
     "batch-tokens": ("N", "the most tokens in a batch; default: 16384"),
     "gate-floor": ("G", "keep QDecay's gate from falling below this"),
+    "rope-scaling": ("KIND", "stretch RoPE's frequencies: linear, ntk, yarn or llama3"),
+    "rope-factor": ("F", "how many times longer --rope-scaling makes the context"),
     "dtype": ("TYPE", "default: the model's on a GPU, and float32 on a CPU"),
     "corpus": ("INPUT", "long documents, raw or prepared; default: the run's validation split"),
     "essays": ("INPUT", "a local haystack for RULER's essay tasks"),
@@ -34,7 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         metavar="T[,T...]",
         help="perplexity, ruler or one of its tasks, needle, needle_near, needle_far, kv, vt_f1, "
-        "facts, salience, inside or lm-eval:NAME; T:likelihood scores by the answer's likelihood",
+        "facts, facts_multikey, salience, inside, lm-eval:NAME, or your own as FILE.py:CLASS; "
+        "T:likelihood scores by the answer's likelihood",
     )
     add("--lengths", default="", metavar="1024,4k", help="default: 1, 2 and 4 times a run's own")
     add("--out", type=Path, required=True, metavar="DIR", help="it goes on from what is there")

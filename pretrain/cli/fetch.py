@@ -18,4 +18,9 @@ def run(options: argparse.Namespace) -> None:
         print(f"{download.kind} {download.shown}: {download.revision()}, in {download.folder}")
     if import_staged_model(config):
         print(f"Imported {config.init.model} to {config.init_from}.")
+    if names := config.evaluation.harness_tasks():
+        from pretrain.evaluation.harness_data import stage_tasks  # imports transformers
+
+        for download in stage_tasks(names, config.staging_dir):
+            print(f"lm-eval {download.shown}: {download.revision()}, in {download.folder}")
     print("This config needs nothing more from the internet.")

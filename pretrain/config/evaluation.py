@@ -1,13 +1,14 @@
 """What to evaluate: the `evaluation` section of a config, and the options of `pretrain eval`."""
 
 import itertools
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from .model import LengthScaleKind, TrainedLength
 from .section import Count, Natural, NonNegative, Section, StepCount
-from .task_names import FILES, HARNESS, generates_text, parse_task
+from .task_names import FILES, HARNESS, OwnTask, generates_text, own_task, parse_task
 from .whole_numbers import Tokens, Whole
 
 LONGEST = 1 << 24
@@ -66,7 +67,11 @@ class EvaluationConfig(Sampling):
     length_scale: LengthScaleKind | None = None
     """Evaluate with this length scale. Default: the model's own."""
     trained_length: TrainedLength | None = None
-    """T in that scale. Default: the one that the model has stored."""
+    """T in that scale, and what a RoPE scaling stretches. Default: the model's own."""
+    rope_scaling: Literal["linear", "ntk", "yarn", "llama3"] | None = None
+    """Evaluate with RoPE's frequencies stretched in this way. Default: as the model has them."""
+    rope_factor: Annotated[float, Field(gt=1, le=1e9)] | None = None
+    """How many times longer that scaling makes the context."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """Default: the model's on a GPU, and float32 on a CPU."""
     batch_tokens: Annotated[Tokens, Field(ge=1)] = 16_384
@@ -92,11 +97,24 @@ class EvaluationConfig(Sampling):
             raise ValueError("evaluation.every has nothing to do; give evaluation.tasks")
         if self.gpu is not None and not self.every:
             raise ValueError("evaluation.gpu is only for evaluation.every; give both, or neither")
+        if bool(self.rope_scaling) != bool(self.rope_factor):
+            raise ValueError("a RoPE scaling and its factor go together; give both, or neither")
+        paths: dict[str, Path] = {}
+        for own in filter(None, map(own_task, self.tasks)):
+            if paths.setdefault(own.path.name, own.path).absolute() != own.path.absolute():
+                raise ValueError(f"two files of tasks are called {own.path.name}; rename one")
         tasks = [x for task in self.tasks for x in parse_task(task)]
         if self.sampling() and not any(x[0] == HARNESS or generates_text(*x) for x in tasks):
             names = " and ".join(self.sampling())
             raise ValueError(f"no task generates text, so {names} would have no effect; drop it")
         return self
+
+    def own_tasks(self) -> dict[str, OwnTask]:
+        """The user's, by name."""
+        return {x.name: x for x in map(own_task, self.tasks) if x}
+
+    def harness_tasks(self) -> list[str]:
+        return [mode for task in self.tasks for name, mode in parse_task(task) if name == HARNESS]
 
     def files(self) -> dict[str, str]:
         """The paths and URLs that the tasks read, by option."""

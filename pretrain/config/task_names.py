@@ -1,6 +1,12 @@
 """The names of the tasks. It imports nothing heavy, since configs are checked against it."""
 
 import difflib
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from pretrain.errors import UserError
 
 ESSAY_TASKS = (
     *("niah_single_2", "niah_single_3", "niah_multikey_1", "niah_multivalue", "niah_multiquery"),
@@ -9,7 +15,8 @@ RULER = (
     *("niah_single_1", "niah_multikey_2", "niah_multikey_3", *ESSAY_TASKS),
     *("vt", "cwe", "fwe", "qa_1", "qa_2"),
 )
-PROMPT_TASKS = (*RULER, "kv", "vt_f1", "needle", "needle_near", "needle_far", "facts")
+FACT_TASKS = ("facts", "facts_multikey")
+PROMPT_TASKS = (*RULER, "kv", "vt_f1", "needle", "needle_near", "needle_far", *FACT_TASKS)
 MODES = ("likelihood", "salience", "inside")  # beside the default, which scores generated text
 HARNESS = "lm-eval"
 # Each option that names a file: where lm-eval gets it, and the tasks that read it.
@@ -28,6 +35,35 @@ FILES = {
 SHORTHANDS = {"salience": ("kv", "salience"), "inside": ("needle", "inside")}
 
 
+class OwnTask(NamedTuple):
+    """A user's, written `my_file.py:MyTask[:MODE]`."""
+
+    path: Path
+    cls: str
+    mode: str
+
+    @property
+    def name(self) -> str:
+        """Without the folder, so that a frozen copy gives the same samples and results."""
+        return f"{self.path.name}:{self.cls}"
+
+
+def own_task(text: str) -> OwnTask | None:
+    match = re.fullmatch(r"(.+\.py)(?::([^:]*)(?::(.*))?)?", text)
+    if not match:
+        return None
+    if not (match[2] or "").isidentifier():
+        raise ValueError(f"{text!r} names no class; write {match[1]}:MyTask")
+    return OwnTask(Path(os.path.expanduser(match[1])), match[2], match[3] or "")
+
+
+def task_source(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"cannot read the task {path}: {error.strerror}; check the path") from None
+
+
 def parse_task(text: str) -> list[tuple[str, str]]:
     """`NAME[:MODE]` as (name, mode) pairs. For the harness, the mode is its own task's name."""
     if text in SHORTHANDS:
@@ -36,7 +72,9 @@ def parse_task(text: str) -> list[tuple[str, str]]:
     if name == HARNESS and mode:
         return [(name, mode)]
     known = (*PROMPT_TASKS, "perplexity", "ruler")
-    if name not in known:
+    if own := own_task(text):
+        name, mode = own.name, own.mode
+    elif name not in known:
         nearest = difflib.get_close_matches(name, (*known, *SHORTHANDS), 1, cutoff=0)[0]
         raise ValueError(f"there is no task {name!r}; the nearest is {nearest}")
     modes = ("inside",) if name == "perplexity" else MODES
@@ -46,8 +84,8 @@ def parse_task(text: str) -> list[tuple[str, str]]:
 
 
 def generates_text(name: str, mode: str) -> bool:
-    """For a task of our own. Whether one of the harness does shows only once it is loaded."""
-    return name in PROMPT_TASKS and not mode
+    """Whether a task of the harness does shows only once it is loaded."""
+    return (name in PROMPT_TASKS or own_task(name) is not None) and not mode
 
 
 def task_label(name: str, mode: str) -> str:

@@ -19,6 +19,8 @@ from data_prep.atomic import atomic_file, atomic_path
 from data_prep.inputs import find_files
 from data_prep.model_files import HubFiles, explaining_hub_errors
 from data_prep.tokenizer_sources import load_tokenizer, tokenizer_of
+from pretrain.config.evaluation import EvaluationConfig
+from pretrain.config.task_names import HARNESS
 from pretrain.errors import UserError
 
 FORMAT_VERSION = 1
@@ -39,8 +41,8 @@ _PATTERNS = {
 
 
 class Download(NamedTuple):
-    kind: str  # corpus, tokenizer or model
-    name: str  # a URL, or a Hugging Face name with an optional @revision
+    kind: str  # corpus, tokenizer, model or lm-eval
+    name: str  # a URL, a Hugging Face name with an optional @revision, or a task
     root: Path
 
     @property
@@ -69,6 +71,18 @@ class Download(NamedTuple):
             raise UserError(f"{self.folder} was staged by a later release; upgrade decay-pretrain")
         return pin["revision"]
 
+    def pin(self, revision: str) -> None:
+        """Mark it as staged."""
+        pin = {"format_version": FORMAT_VERSION, "name": self.shown, "revision": revision}
+        with atomic_file(self.folder / _PIN) as file:
+            file.write(json.dumps(pin).encode())
+
+
+def staged_tasks(settings: EvaluationConfig, root: Path) -> dict[str, Path]:
+    """The folders of the lm-eval tasks that `pretrain fetch` has staged, by task."""
+    found = (Download(HARNESS, name, root) for name in settings.harness_tasks())
+    return {x.name: x.files for x in found if x.is_staged}
+
 
 def fetch(download: Download) -> None:
     """An interrupted corpus goes on at the files that it lacks."""
@@ -76,10 +90,8 @@ def fetch(download: Download) -> None:
         return
     target = download.files
     target.mkdir(parents=True, exist_ok=True)
-    revision = (_fetch_corpus if download.kind == "corpus" else _fetch_from_hub)(download, target)
-    pin = {"format_version": FORMAT_VERSION, "name": download.shown, "revision": revision}
-    with atomic_file(download.folder / _PIN) as file:
-        file.write(json.dumps(pin).encode())
+    get = _fetch_corpus if download.kind == "corpus" else _fetch_from_hub
+    download.pin(get(download, target))
 
 
 def _fetch_corpus(download: Download, target: Path) -> str:

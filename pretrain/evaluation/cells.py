@@ -18,7 +18,7 @@ from pretrain.runs.rows import Row
 from .harness import Harness
 from .inside import look_inside
 from .perplexity import Passages, run_passages, target_count
-from .problems import ImpossibleError, PromptBuilder
+from .problems import ImpossibleError, PromptBuilder, RecallTask
 from .recall import describe, run_problems
 from .responses import Responses
 from .summary import missing
@@ -55,9 +55,10 @@ class CellPlanner:
         settings: EvaluationConfig,
         files: dict[str, str],
         corpus: list[str],
+        own_tasks: dict[str, RecallTask],
     ) -> None:
         self._model, self._tokenizer, self._settings = model, tokenizer, settings
-        self._files, self._corpus = files, corpus
+        self._files, self._corpus, self._own_tasks = files, corpus, own_tasks
         self.targets: list[Any] = []  # identifies the tokens that perplexity scores
         self.impossible: list[Row] = []
 
@@ -170,7 +171,7 @@ class CellPlanner:
 
     @functools.cache  # noqa: B019  # there is one of these in a process
     def _builder(self, name: str, length: int, generates: bool) -> PromptBuilder:
-        settings, task = self._settings, build_task(name, self._files)
+        settings, task = self._settings, self._own_tasks.get(name) or build_task(name, self._files)
         task = with_room_to_answer(name, task, self._tokenizer) if generates else task
         return PromptBuilder(name, task, length, self._tokenizer, settings.chat, settings.seed)
 

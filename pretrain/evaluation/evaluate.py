@@ -15,8 +15,16 @@ from data_prep.inputs import find_files
 from data_prep.tasks import digest
 from pretrain.config import Config
 from pretrain.config.evaluation import EvaluationConfig, Sampling
-from pretrain.config.task_names import FILES, HARNESS, generates_text, parse_task
-from pretrain.data.downloads import Download, fetch
+from pretrain.config.task_names import (
+    FACT_TASKS,
+    FILES,
+    HARNESS,
+    generates_text,
+    own_task,
+    parse_task,
+    task_source,
+)
+from pretrain.data.downloads import Download, fetch, staged_tasks
 from pretrain.decoding import decoder_named
 from pretrain.decoding.plain import check_set_once
 from pretrain.errors import StoppedError, UserError
@@ -27,15 +35,20 @@ from pretrain.runs.rows import Row, replace_rows
 from .cells import Benchmark, Cell, CellPlanner
 from .evaluated_model import EvaluatedModel, load_evaluated_model
 from .harness import Harness
+from .harness_data import staged
 from .progress import begin_batch, progress_bar
 from .publishing import publish
 from .responses import Responses
 from .store import FORMAT_VERSION, RESULTS, Store, key_of, read_settings, writing
 from .summary import summarise
 from .upgrading import is_corrected, upgrade
+from .user_task import load_task
 
 # Each result names these.
-_VARIANTS = ("chat", "gate_floor", "length_scale", "trained_length", *Sampling.model_fields)
+_VARIANTS = (
+    *("chat", "gate_floor", "length_scale", "trained_length", "rope_scaling", "rope_factor"),
+    *Sampling.model_fields,
+)
 _IDENTITY = ("seed", "dtype", *_VARIANTS)
 
 
@@ -49,15 +62,20 @@ def evaluate(
     trust_remote_code: bool = False,
     include_path: str | None = None,
     skip_impossible: bool = False,
+    staging_dir: Path | None = None,
 ) -> list[Row]:
     """Return the results of all samples in `out`. A `part` does its share, and returns none."""
     tasks = [x for task in settings.tasks for x in parse_task(task)]
     foreign = [mode for name, mode in tasks if name == HARNESS]
     harness = Harness(foreign, include_path) if foreign else None
+    # A task file of the user's may take the name of one that was staged.
+    fetched = {} if include_path else staged_tasks(settings, staging_dir or Config().staging_dir)
     for text in settings.decoder_grid():
         check_set_once(decoder_named(text), settings.sampling())
     files = {option: _local(option, name) for option, name in settings.files().items()}
     versions = {option: digest(find_files([path])) for option, path in files.items()}
+    sources = {name: task_source(x.path) for name, x in settings.own_tasks().items()}
+    own_tasks = {name: load_task(x.path, x.cls) for name, x in settings.own_tasks().items()}
 
     evaluated = load_evaluated_model(model, step, trust_remote_code, settings)
     if not settings.lengths and len(foreign) < len(tasks):
@@ -66,7 +84,7 @@ def evaluate(
         lengths = [n * evaluated.train_length for n in (1, 2, 4)]
         settings = settings.model_copy(update={"lengths": lengths})
     corpus = [files["corpus"]] if "corpus" in files else list(evaluated.data)
-    planner = CellPlanner(evaluated.model, evaluated.tokenizer, settings, files, corpus)
+    planner = CellPlanner(evaluated.model, evaluated.tokenizer, settings, files, corpus, own_tasks)
     cells = list(planner.plan(harness))
     if planner.impossible and not skip_impossible:
         raise UserError(planner.impossible[0]["missing"])
@@ -80,10 +98,13 @@ def evaluate(
                 else None
             )
             basis = [settings.samples, max(settings.lengths, default=None), own]
+        elif name in sources:
+            basis = [hashlib.sha256(sources[name]).hexdigest()]
         else:
             basis = [versions.get(x) for x, (_, users) in FILES.items() if name in users]
             basis += [versions.get("corpus")] if name.startswith(("needle", "perplexity")) else []
-            basis += {"perplexity": planner.targets, "facts": [facts.VERSION]}.get(name, [])
+            basis += planner.targets if name == "perplexity" else []
+            basis += [facts.VERSION] if name in FACT_TASKS else []
         identity[_basis_key(name)] = hashlib.sha256(ascii(basis).encode()).hexdigest()[:12]
     rewound = f"{evaluated.run_dir} has been rewound to before step {evaluated.step}"
     if evaluated.is_set_aside:
@@ -94,7 +115,7 @@ def evaluate(
         if lock:
             store.check_lock = lock.check
         _run([x for x in cells if isinstance(x, Cell)], store)
-        _run_benchmarks([x for x in cells if isinstance(x, Benchmark)], store)
+        _run_benchmarks([x for x in cells if isinstance(x, Benchmark)], store, fetched)
         if part is not None:
             return []
         store.join_parts()
@@ -116,7 +137,8 @@ def evaluate(
 def _basis_key(name: str) -> str:
     """The key of a task's basis: a digest of its inputs, equal for comparable results."""
     kinds = {"perplexity": "corpus or range of lengths", HARNESS: "task file, --samples or window"}
-    return f"{kinds.get(name, 'source of text')} for {name}"
+    other = "version of the file" if own_task(name) else "source of text"
+    return f"{kinds.get(name, other)} for {name}"
 
 
 def _described(row: Row, settings: EvaluationConfig, evaluated: EvaluatedModel) -> Row:
@@ -152,14 +174,16 @@ def _run(cells: Sequence[Cell], store: Store) -> None:
             bar.update(len(indexes))
 
 
-def _run_benchmarks(cells: Sequence[Benchmark], store: Store) -> None:
+def _run_benchmarks(cells: Sequence[Benchmark], store: Store, fetched: dict[str, Path]) -> None:
     # The harness gives all of a task's rows at once. Its metrics come last, and mark it done.
     done = {key_of(row)[:3] for row in store.rows() if "metrics" in row} if cells else set()
     for cell in cells:
         if stop_requested():
             raise StoppedError
         responses = Responses(store, cell[:3])
-        rows = [] if cell[:3] in done else _numbered(cell, enumerate(cell.run(responses)))
+        folder = fetched.get(cell.task.removeprefix(f"{HARNESS}:"))
+        with staged(folder) if folder else contextlib.nullcontext():
+            rows = [] if cell[:3] in done else _numbered(cell, enumerate(cell.run(responses)))
         if not store.part:
             store.add(rows)
             responses.remove()

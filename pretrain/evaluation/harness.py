@@ -67,6 +67,10 @@ class Harness:
                 f"{_LEAST_BYTES_PER_TOKEN} bytes each on average; use our own, as in --task ruler"
             )
 
+    def tasks(self, name: str) -> dict[str, Any]:
+        """A task, or a group's, with its data. Only `run` can load one that needs a tokenizer."""
+        return self._manager.load([name])["tasks"]
+
     def samples_text(self, name: str) -> bool:
         """Whether the task's own file asks for sampling."""
         own = (self._manager.task_index[name].cfg or {}).get("generation_kwargs") or {}
@@ -88,7 +92,7 @@ class Harness:
         loaded = self._load(name, length, tokenizer, settings.seed % 2**32)
         wrapped = _wrap(model, tokenizer, settings, decoder, loaded["tasks"], responses)
         try:
-            with _explaining(name, OSError, ImportError):  # some metrics are downloaded only now
+            with explaining(name, OSError, ImportError):  # some metrics are downloaded only now
                 found = evaluate(
                     lm=wrapped, task_dict=loaded, limit=settings.samples, bootstrap_iters=1000,
                     apply_chat_template=settings.chat, fewshot_as_multiturn=True,
@@ -133,7 +137,7 @@ class Harness:
             self._metadata |= {"tokenizer": folder}
             self._metadata |= {"max_seq_lengths": [length]} if length else {}
             try:
-                with _explaining(name, OSError, ImportError, LookupError):
+                with explaining(name, OSError, ImportError, LookupError):
                     loaded = self._manager.load([name])
             except ValueError as error:
                 if length:  # RULER's way to say that no prompt fits
@@ -148,7 +152,7 @@ class Harness:
 
 
 @contextlib.contextmanager
-def _explaining(name: str, *kinds: type[Exception]) -> Iterator[None]:
+def explaining(name: str, *kinds: type[Exception]) -> Iterator[None]:
     """Also keeps what tasks print out of the table of results."""
     from datasets import config, exceptions
 

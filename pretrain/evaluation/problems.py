@@ -1,5 +1,6 @@
 """A recall problem, and how one is sized to a length in a model's own tokens."""
 
+import abc
 import bisect
 import random
 from collections.abc import Callable, Sequence
@@ -23,13 +24,29 @@ class Problem(NamedTuple):
     question: str
     lead: str  # the start of the answer, which the model goes on from
     answers: list[str]
-    target: str  # the right continuation of `lead`
+    target: str = ""  # the right continuation of `lead`
     needle: str = ""  # the part of the context that holds the first answer
     depth: float | None = None
 
     @property
     def text(self) -> str:
         return self.context + self.question + self.lead
+
+
+class Task(abc.ABC):
+    """A user's own task. docs/evaluation.md has an example."""
+
+    least_size = 1
+    new_tokens = 16  # the most that the model may generate
+    samples = 100  # for each length, by default
+
+    @abc.abstractmethod
+    def problem(self, rng: random.Random, size: int) -> Problem:
+        """It must grow with `size`, which is chosen so that the prompt fills the length."""
+
+    def score(self, output: str, answers: Sequence[str]) -> float:
+        """From 0 to 100. By default, the share of the answers that occur in the output."""
+        return substring_recall(output, answers)
 
 
 class RecallTask(NamedTuple):

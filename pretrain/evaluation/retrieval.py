@@ -11,6 +11,7 @@ from .problems import Problem, RecallTask
 from .ruler_needles import NOISE, draw
 
 _GRID = [n / 10 for n in (0, 10, 5, 2, 8, 1, 9, 3, 7, 4, 6)]  # so that a few samples span it
+_DISTRACTOR_SPACING = 16  # characters, on average
 DEPTHS: dict[str, Callable[[random.Random, int], float]] = {
     "needle": lambda _, index: _GRID[index % len(_GRID)],
     "needle_far": lambda rng, _: rng.uniform(0, 0.1),
@@ -39,6 +40,17 @@ def fact(rng: random.Random, size: int, _: int, index: int) -> Problem:
     context, answers = facts.example(rng, size, depth)
     question, answer = next(iter(answers.items()))
     return Problem(context, f" {question}", "", [answer], answer, answer, depth)
+
+
+def fact_among_others(rng: random.Random, size: int, length: int, index: int) -> Problem:
+    """The filler is strewn with facts for the other three questions, so their number grows too."""
+    count = size // _DISTRACTOR_SPACING
+    problem = fact(rng, size - count * len(" A"), length, index)
+    others = "".join(x for key, x in facts.QUESTIONS.items() if key != problem.question.strip())
+    words = problem.context.split(" ")
+    for _ in range(count):
+        words.insert(rng.randint(0, len(words)), rng.choice(others))
+    return problem._replace(context=" ".join(words))
 
 
 def needle_at_depth(name: str, haystack: Callable[[], list[str]]) -> RecallTask:

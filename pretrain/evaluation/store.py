@@ -13,7 +13,10 @@ from pretrain.runs.rows import Row, append_rows, read_rows, replace_rows
 FORMAT_VERSION = 2
 SETTINGS, SAMPLES, RESULTS = "evaluation.json", "samples.jsonl", "results.jsonl"
 PARTS = "part-*-of-*.jsonl"
-_NEWER_KEYS = ("length_scale", "trained_length", *Sampling.model_fields)  # absent means None
+_NEWER_KEYS = (  # absent means None
+    *("length_scale", "trained_length", "rope_scaling", "rope_factor"),
+    *Sampling.model_fields,
+)
 
 
 def key_of(row: Row) -> tuple[Any, ...]:

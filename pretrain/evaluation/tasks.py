@@ -18,6 +18,9 @@ _FIXED = {
     "fwe": RecallTask(ruler_tracing.frequent_words, least=60, new_tokens=50),
     "kv": RecallTask(retrieval.key_value, least=1, new_tokens=50, score=scorers.whole_word),
     "facts": RecallTask(retrieval.fact, SHORTEST_CONTEXT, 1, samples=220, score=scorers.exact),
+    "facts_multikey": RecallTask(
+        retrieval.fact_among_others, SHORTEST_CONTEXT, 1, samples=220, score=scorers.exact
+    ),
 }
 _HAYSTACK_WORDS = 1 << 20  # past which it repeats
 # Long right answers. RULER's budgets hold these under a tokenizer of the usual size, but not under

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from data_prep.atomic import atomic_path
-from pretrain.config.task_names import HARNESS, generates_text, parse_task
+from pretrain.config.task_names import HARNESS, generates_text, own_task, parse_task
 from pretrain.decoding.plain import SPECIAL_TOKENS
 from pretrain.errors import UserError
 from pretrain.runs.lock import locked, locked_in_turn
@@ -42,6 +42,8 @@ def is_corrected(row: Row, evaluated: EvaluatedModel) -> bool:
     """Whether version 1 would have given this result another score."""
     if row["task"] == "qa_1" or any(x["do_sample"] for x in row.get("generation", {}).values()):
         return True
+    if own_task(row["task"]):  # version 1 had none
+        return False
     is_text = "generation" in row or _generates(row["task"], row["decoder"])
     return is_text and bool(_fault(evaluated, row["task"]))
 

@@ -74,7 +74,7 @@ def _load(path: Path, name: str) -> UserEncoding:
     return UserEncoding(cls, source)
 
 
-def describe_failure(error: Exception, path: Path) -> str:
+def describe_failure(error: BaseException, path: Path) -> str:
     """Name the last line of the user's file that the error passed through."""
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if Path(frame.filename).name == path.name]

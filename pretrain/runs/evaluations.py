@@ -13,6 +13,8 @@ def variant(result: Row) -> str:
     notes = [*["chat"] * bool(result.get("chat")), *[f"floor {floor}"] * (floor is not None)]
     if scale := result.get("length_scale"):
         notes.append(f"scale {scale}")
+    if scaling := result.get("rope_scaling"):
+        notes.append(f"{scaling} x{result['rope_factor']:.12g}")
     if length := result.get("trained_length"):
         notes.append(f"from {length}")
     given = (name for name in Sampling.model_fields if result.get(name) is not None)

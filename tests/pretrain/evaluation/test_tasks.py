@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from data_prep import facts
-from pretrain.config.task_names import PROMPT_TASKS
+from pretrain.config.task_names import FACT_TASKS, PROMPT_TASKS
 from pretrain.evaluation import intervals, ruler_needles, scorers
 from pretrain.evaluation.problems import ImpossibleError, PromptBuilder
 from pretrain.evaluation.tasks import build_task, with_room_to_answer
 from tests.pretrain.decoding.tiny import byte_tokenizer
 
 
-@pytest.mark.parametrize("name", [name for name in PROMPT_TASKS if name != "facts"])
+@pytest.mark.parametrize("name", [name for name in PROMPT_TASKS if name not in FACT_TASKS])
 def test_an_oracle_scores_100_and_a_blind_guess_0_at_the_length_asked(files, name):
     task = with_room_to_answer(name, build_task(name, files), byte_tokenizer())
     builder = PromptBuilder(name, task, 6000, byte_tokenizer(), chat=False, seed=0)
@@ -53,6 +53,19 @@ def test_facts_are_unseen_and_a_guess_gets_one_in_eight():
         assert task.score(problem.target, problem.answers) == 100
     guesses = [task.score(facts.QUESTIONS[x.text[-1]][0], x.answers) for x in problems]
     assert sum(guesses) / 800 == pytest.approx(12.5, abs=3.5)
+
+
+@pytest.mark.parametrize(("length", "distractors"), [(128, 10), (2048, 130)])
+def test_distractors_grow_with_the_length_and_leave_one_right_answer(length, distractors):
+    task = build_task("facts_multikey", {})
+    builder = PromptBuilder("facts_multikey", task, length, byte_tokenizer(), chat=False, seed=0)
+    for problem, _ in map(builder.build, range(44)):
+        found = [x for x in problem.context if x.isupper() or x.isdigit()]
+        assert len(problem.text) == length - 1
+        assert len(found) == 1 + distractors
+        assert [x for x in found if x in facts.QUESTIONS[problem.text[-1]]] == problem.answers
+        place = problem.context.index(problem.target) / len(problem.context)
+        assert place == pytest.approx(problem.depth, abs=0.15)
 
 
 @pytest.mark.parametrize(
