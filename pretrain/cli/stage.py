@@ -23,6 +23,10 @@ def run(options: argparse.Namespace) -> int:
         options.command = "prepare"  # so that an error names what the user knows
         run_preparation(settings.preparation(), None, options.part)
         return 0
+    if isinstance(settings, kinds.ExportSettings):
+        options.command = "export"
+        _export(settings.run_dir, settings.step, settings.out)
+        return 0
     options.command = "eval"
     work = settings.work if isinstance(settings, kinds.StepJobs) else settings
     with catching_stops():
@@ -41,3 +45,12 @@ def run(options: argparse.Namespace) -> int:
         if status == 0:
             Request(work.run_dir, work.step).close()
         return status
+
+
+def _export(run_dir: Path, step: int, out: Path) -> None:
+    from pretrain.hf.averaging import find_steps
+    from pretrain.hf.export_cache import share_export
+    from pretrain.hf.rescaling import Rescaling
+
+    share_export(find_steps(run_dir, [step], Rescaling())[0], out)
+    print(f"Exported step {step} of {run_dir} to {out}.")

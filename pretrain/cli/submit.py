@@ -33,8 +33,8 @@ def submit_all(chains: list["Chain"], dry_run: bool) -> None:
     if dry_run:
         print_scripts([path for chain in chains for path in chain.write_scripts()])
         return
-    for chain in chains:
-        chain.check()
+    for number, chain in enumerate(chains):
+        chain.check(chains[:number])
     for chain in chains:
         print(chain.config.run_dir)
         print_outcomes(chain.submit(), chain.config.init_from)

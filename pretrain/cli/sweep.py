@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from pretrain.cluster.site import load_site
-    from pretrain.cluster.sweep import expand
+    from pretrain.cluster.sweep import by_run, expand
 
     slurm, site = options.slurm or options.site or options.dry_run, load_site(options.site)
     if slurm and options.jobs > 1:
@@ -27,22 +27,23 @@ def run(options: argparse.Namespace) -> None:
     folder, configs = expand(options.config, options.overrides, on_one_machine=not slurm)
     if slurm:
         from pretrain.cli.submit import submit_all
+        from pretrain.cluster.parent import expecting_parents
         from pretrain.cluster.submit import Chain
 
-        submit_all([Chain(config, site) for config in configs], options.dry_run)
+        with expecting_parents(configs):
+            chains = [Chain(config, site, others=others) for config, *others in by_run(configs)]
+        submit_all(chains, options.dry_run)
         if not options.dry_run:
             print(f"To compare them afterwards: pretrain report {shlex.quote(str(folder))}")
         return
 
     from pretrain.cluster.local import run_here
 
-    failed = run_here(configs, options.jobs)
-    if finished := [config.run_dir for config in configs if config.run_dir not in failed]:
+    failed, runs = run_here(configs, options.jobs), [x[0].run_dir for x in by_run(configs)]
+    if finished := [run for run in runs if run not in failed]:
         from pretrain.report.report import write_report
 
         write_report(finished, folder / "report.html")
     if failed:
-        raise RankError(
-            f"{len(failed)} of {len(configs)} runs failed: {', '.join(map(str, failed))}"
-        )
-    print(f"All {len(configs)} runs are finished. They are compared in {folder}/report.html.")
+        raise RankError(f"{len(failed)} of {len(runs)} runs failed: {', '.join(map(str, failed))}")
+    print(f"All {len(runs)} runs are finished. They are compared in {folder}/report.html.")

@@ -13,7 +13,9 @@ import yaml
 
 from data_prep.atomic import atomic_file
 from pretrain.config import Config
+from pretrain.config.evaluation import EvaluationConfig
 from pretrain.config.files import shipped
+from pretrain.config.task_names import own_task, task_label, task_source
 from pretrain.runs.code_version import code_version
 from pretrain.tracking.address import OFF, choose_address, default_address
 
@@ -22,7 +24,7 @@ _PACKAGES = ("pretrain", "data_prep", "decay_attention", "slurm_helpers")
 
 
 class Frozen(NamedTuple):
-    files: dict[str, bytes]  # the config, and any encoding of the user's
+    files: dict[str, bytes]  # the config, and any encoding or task of the user's
     secrets: dict[str, str]  # variables that no file may hold
 
     @property
@@ -32,7 +34,8 @@ class Frozen(NamedTuple):
 
 def freeze_config(config: Config) -> Frozen:
     """For a job that works in a folder with these files."""
-    settings, files, secrets = config.record(), {}, {}
+    evaluation, files = freeze_tasks(config.evaluation)
+    settings, secrets = config.model_copy(update={"evaluation": evaluation}).record(), {}
     if path := config.model.encoding_file:
         files[f"encoding/{path.name}"] = path.read_bytes()
         settings["model"]["encoding"] = f"encoding/{path.name}:{config.model.encoding_name}"
@@ -47,6 +50,19 @@ def freeze_config(config: Config) -> Frozen:
     else:
         secrets = address.environment | {"MLFLOW_TRACKING_URI": address.uri}
     return Frozen(files | {CONFIG: yaml.safe_dump(settings, sort_keys=False).encode()}, secrets)
+
+
+def freeze_tasks(settings: EvaluationConfig) -> tuple[EvaluationConfig, dict[str, bytes]]:
+    """The user's own tasks as files for a job's folder, and the settings that name those."""
+    tasks, files = [], {}
+    for text in settings.tasks:
+        if own := own_task(text):
+            source = task_source(own.path)
+            # Another evaluation of the run may have another file of that name.
+            folder = f"task-{hashlib.sha256(source).hexdigest()[:8]}"
+            files[f"{folder}/{own.path.name}"] = source
+        tasks.append(f"{folder}/{task_label(own.name, own.mode)}" if own else text)
+    return settings.model_copy(update={"tasks": tasks}), files
 
 
 def write_archive(folder: Path, files: dict[str, bytes]) -> Path:

@@ -8,19 +8,22 @@ import sys
 import tempfile
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 import torch
 
+from pretrain.checkpoint.finding import checkpoint_path, checkpoint_paths
 from pretrain.config import Config
 from pretrain.errors import StoppedError, UserError
 from pretrain.parallel.devices import share_of_machine
 from pretrain.parallel.signals import catching_stops, stop_requested
 
 from .freezing import freeze_config
+from .parent import expecting_parents
 from .site import SiteProfile
 from .stages import Stage, check_shared_data, plan_stages, stage_files
+from .sweep import by_run
 
 
 def run_here(configs: Sequence[Config], at_once: int = 1) -> list[Path]:
@@ -29,17 +32,21 @@ def run_here(configs: Sequence[Config], at_once: int = 1) -> list[Path]:
     if 0 < gpus < at_once * most_ranks:
         raise UserError(f"{at_once} runs of {most_ranks} ranks need more than the {gpus} GPUs here")
     site = SiteProfile(array_size=1, gpus_per_node=gpus)
-    plans = [(config, plan_stages(config, site)) for config in configs]
+    with expecting_parents(configs):
+        plans = [(x, plan_stages(x, site, others=others)) for x, *others in by_run(configs)]
     check_shared_data(stages for _, stages in plans)
     runner = _Runner(at_once, most_ranks if gpus else 0)
     with catching_stops(), ThreadPoolExecutor(at_once) as pool:
-        futures = [pool.submit(runner.run, *plan) for plan in plans]
-        while wait(futures, 0.1).not_done:
+        futures: dict[Path | None, Future[bool]] = {}
+        for config, stages in plans:  # a run comes after the one that it starts from
+            parent = futures.get(config.init_from)
+            futures[config.run_dir] = pool.submit(runner.run, config, stages, parent)
+        while wait(futures.values(), 0.1).not_done:
             if stop_requested():
                 runner.stop()
         if stop_requested():
             raise StoppedError
-    return [x.run_dir for x, future in zip(configs, futures, strict=True) if not future.result()]
+    return [x.run_dir for x, _ in plans if not futures[x.run_dir].result()]
 
 
 class _Runner:
@@ -47,7 +54,12 @@ class _Runner:
         self._slots, self._gpus, self._free = slots, gpus_a_slot, list(range(slots))
         self._preparing, self._running = threading.Lock(), set[subprocess.Popen[bytes]]()
 
-    def run(self, config: Config, stages: list[Stage]) -> bool:
+    def run(self, config: Config, stages: list[Stage], parent: Future[bool] | None) -> bool:
+        if parent and config.init_from and not parent.result() and not stop_requested():
+            start = checkpoint_path(config.init_from, config.init.step or 0)
+            if not (start.exists() or checkpoint_paths(config.run_dir)):
+                print(f"{config.run_dir.name}: not started, as {config.init_from.name} failed")
+                return False
         frozen, slot = freeze_config(config), self._free.pop()
         try:
             with tempfile.TemporaryDirectory() as folder:
@@ -64,7 +76,11 @@ class _Runner:
                 own = [x for x in own if x.label != "report"]  # one report compares them all
                 if not own:
                     print(f"{config.run_dir.name}: finished already", flush=True)
-                return all(self._call(stage, folder, environment) for stage in own)
+                failed = set[str]()  # one evaluation's failure does not stop the run's others
+                for stage in own:
+                    if failed & set(stage.after) or not self._call(stage, folder, environment):
+                        failed.add(stage.label)
+                return not failed
         finally:
             self._free.append(slot)
 

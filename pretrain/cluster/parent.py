@@ -1,6 +1,8 @@
 """What a submitted run takes from `init_from`, which may itself be still in the queue."""
 
 import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 from data_prep.dataset import Dataset
 from pretrain.checkpoint.finding import checkpoint_path, latest_checkpoint
@@ -10,7 +12,7 @@ from pretrain.errors import UserError
 from pretrain.model.from_config import architecture_from
 from pretrain.model.user_encoding import choose_encoding
 from pretrain.runs import lineage
-from pretrain.runs.planned import Planned, read_planned
+from pretrain.runs.planned import Planned, expecting, read_planned
 from slurm_helpers import commands
 
 from .record import Submission, owner_key
@@ -82,6 +84,12 @@ def tokenizer_name(config: Config) -> str:
     if config.init_from:
         return str(lineage.find_start(config).path / TOKENIZER)
     return resolve(config, "tokenizer", config.data.tokenizer)
+
+
+def expecting_parents(configs: Sequence[Config]) -> AbstractContextManager[None]:
+    """For checking those of `configs` that start from another of them."""
+    parents = {x.init_from for x in configs}
+    return expecting({x.run_dir: planned_run(x) for x in configs if x.run_dir in parents}.values())
 
 
 def planned_run(config: Config) -> Planned:

@@ -1,4 +1,4 @@
-"""Settings for the prepare and evaluate stages. `pretrain stage FILE` runs one.
+"""Settings for the prepare, export and evaluate stages. `pretrain stage FILE` runs one.
 
 They travel to the job as JSON, beside the frozen code that reads them.
 """
@@ -7,11 +7,13 @@ import hashlib
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from data_prep.prepare import Preparation
+from pretrain.config import Config
 from pretrain.config.evaluation import EvaluationConfig
-from pretrain.config.task_names import FILES
+from pretrain.config.task_names import FILES, own_task, task_label, task_source
+from pretrain.data.downloads import staged_tasks
 from pretrain.errors import UserError
 
 from .site import SiteProfile
@@ -36,15 +38,29 @@ class PrepareSettings(BaseModel):
         return Preparation(self.inputs, self.out, tokenizer=self.tokenizer, **self.options)
 
 
+class ExportSettings(BaseModel):
+    command: Literal["export"] = "export"
+    run_dir: Path
+    step: int
+
+    def paths(self) -> list[str]:
+        return []
+
+    @property
+    def out(self) -> Path:
+        return self.run_dir / f"export-{self.step}"
+
+
 class EvaluateSettings(BaseModel):
     command: Literal["eval"] = "eval"
     run_dir: Path
     step: int
     evaluation: EvaluationConfig
     trust_remote_code: bool
+    staging_dir: Path
 
     def paths(self) -> list[str]:
-        return list(self.evaluation.files().values())
+        return _inputs(self.evaluation, self.staging_dir)
 
     def at(self, step: int) -> Self:
         return self.model_copy(update={"step": step})
@@ -56,7 +72,8 @@ class EvaluateSettings(BaseModel):
     @property
     def options(self) -> dict[str, Any]:
         """The keyword arguments of `evaluate`."""
-        return self.model_dump(include={"step", "trust_remote_code"}) | {"skip_impossible": True}
+        options = self.model_dump(include={"step", "trust_remote_code", "staging_dir"})
+        return options | {"skip_impossible": True}
 
     @property
     def out(self) -> Path:
@@ -66,13 +83,24 @@ class EvaluateSettings(BaseModel):
         # A newer setting counts only away from its default, so that adding one renames nothing.
         others = _ALWAYS_NAMED | _NAMED_APART | _UNNAMED
         values |= settings.model_dump(exclude=others, exclude_defaults=True)
-        values |= {"task": ",".join(settings.tasks)}
+        values |= {"task": ",".join(map(_named, settings.tasks))}
         values |= {"lengths": ",".join(map(str, settings.lengths))} | settings.files()
         words = [f"--{k.replace('_', '-')}={v}" for k, v in values.items() if v not in (None, "")]
         words += [f"--decoder={decoder}" for decoder in settings.decoders]
         words += ["--chat"] * settings.chat + ["--trust-remote-code"] * self.trust_remote_code
         digest = hashlib.sha256(ascii(words).encode()).hexdigest()[:6]
         return self.run_dir / f"evaluation-{self.step}-{digest}"
+
+
+def _inputs(settings: EvaluationConfig, staging_dir: Path) -> list[str]:
+    return [*settings.files().values(), *map(str, staged_tasks(settings, staging_dir).values())]
+
+
+def _named(task: str) -> str:
+    """A user's task counts by its file's content, wherever that lies."""
+    if not (own := own_task(task)):
+        return task
+    return f"{task_label(own.name, own.mode)}@{hashlib.sha256(task_source(own.path)).hexdigest()}"
 
 
 class EvalCommand(BaseModel):
@@ -86,9 +114,10 @@ class EvalCommand(BaseModel):
     trust_remote_code: bool
     include_path: str | None
     skip_impossible: bool
+    staging_dir: Path = Field(default_factory=lambda: Config().staging_dir)
 
     def paths(self) -> list[str]:
-        return [str(self.out), self.include_path or "", *self.evaluation.files().values()]
+        return [str(self.out), self.include_path or "", *_inputs(self.evaluation, self.staging_dir)]
 
     @property
     def options(self) -> dict[str, Any]:
@@ -105,7 +134,7 @@ class StepJobs(BaseModel):
     submitted_in: Path
 
 
-StageSettings = PrepareSettings | EvaluateSettings | EvalCommand
+StageSettings = PrepareSettings | ExportSettings | EvaluateSettings | EvalCommand
 
 
 def read_stage_settings(path: Path) -> StageSettings | StepJobs:

@@ -1,7 +1,7 @@
 """The commands that take a config from raw text to its results, checked, and which are done."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -16,16 +16,24 @@ from pretrain.config import Config
 from pretrain.config.data import SourceConfig
 from pretrain.config.evaluation import EvaluationConfig
 from pretrain.config.steering import NO_STEERING, Steering
+from pretrain.data.downloads import staged_tasks
 from pretrain.errors import UserError
 from pretrain.evaluation.store import RESULTS
 from pretrain.runs.backlog import due_steps
 from pretrain.runs.folder import check_run_folder
 from pretrain.runs.rewinding import rewind_target
+from pretrain.training.evaluation_check import check_suits_model
 
-from .freezing import CONFIG
+from .freezing import CONFIG, freeze_tasks
 from .parent import tokenizer_name
 from .site import SiteProfile
-from .stage_settings import EvalCommand, EvaluateSettings, PrepareSettings, StageSettings
+from .stage_settings import (
+    EvalCommand,
+    EvaluateSettings,
+    ExportSettings,
+    PrepareSettings,
+    StageSettings,
+)
 from .staging import downloads, resolve, with_resolved_files
 from .training_check import check_training
 
@@ -54,16 +62,31 @@ class Stage(NamedTuple):
 
 
 def stage_files(stages: Iterable[Stage]) -> dict[str, bytes]:
-    return {
-        f"{stage.label}.json": stage.work.model_dump_json(indent=1).encode()
-        for stage in stages
-        if not isinstance(stage.work, list)
-    }
+    """Each stage's settings, and the user's tasks that they name."""
+    files: dict[str, bytes] = {}
+    for stage in stages:
+        work = stage.work
+        if isinstance(work, EvaluateSettings | EvalCommand):
+            evaluation, tasks = freeze_tasks(work.evaluation)
+            work, files = work.model_copy(update={"evaluation": evaluation}), files | tasks
+        if not isinstance(work, list):
+            files[f"{stage.label}.json"] = work.model_dump_json(indent=1).encode()
+    return files
 
 
-def plan_stages(config: Config, site: SiteProfile, steering: Steering = NO_STEERING) -> list[Stage]:
-    """Raises `UserError` or `DataError` for whatever would stop a stage, and writes nothing."""
-    if site.offline and (missing := [x.shown for x in downloads(config) if not x.is_staged]):
+def plan_stages(
+    config: Config,
+    site: SiteProfile,
+    steering: Steering = NO_STEERING,
+    others: Sequence[Config] = (),
+) -> list[Stage]:
+    """Raises `UserError` or `DataError` for whatever would stop a stage, and writes nothing.
+
+    `others` are configs of the same run, which differ only in their evaluation.
+    """
+    cells = [config, *others]
+    needed = dict.fromkeys(x for cell in cells for x in downloads(cell)) if site.offline else {}
+    if missing := [x.shown for x in needed if not x.is_staged]:
         raise UserError(
             f"the site is offline, and {', '.join(missing)} is not in {config.staging_dir}; "
             "run `pretrain fetch` with this config first"
@@ -86,10 +109,11 @@ def plan_stages(config: Config, site: SiteProfile, steering: Steering = NO_STEER
     after, progress = tuple(stage.label for stage in stages), run / "checkpoints" / "step-*"
     arguments = ["train", CONFIG, *steering.flags()]
     stages.append(Stage("train", arguments, last, trained, run, after, "ranks", 1, progress))
-    export = run / f"export-{step}"
-    arguments = ["export", str(run), "--out", str(export)]
-    stages.append(Stage("export", arguments, export, reached and export.exists(), run, ("train",)))
-    return stages + (_evaluate(config, site, step, trained) if config.evaluation.tasks else [])
+    export = ExportSettings(run_dir=run, step=step)
+    exported = reached and export.out.exists()
+    stages.append(Stage("export", export, export.out, exported, run, ("train",)))
+    evaluated = [cell for cell in cells if cell.evaluation.tasks]
+    return stages + (_evaluate(evaluated, site, step, trained) if evaluated else [])
 
 
 def evaluation_of(config: Config, step: int) -> EvaluateSettings:
@@ -98,6 +122,7 @@ def evaluation_of(config: Config, step: int) -> EvaluateSettings:
         step=step,
         evaluation=with_resolved_files(config),
         trust_remote_code=bool(config.model.encoding_file),  # it is the user's own
+        staging_dir=config.staging_dir,
     )
 
 
@@ -109,6 +134,10 @@ def check_evaluation_inputs(settings: EvaluationConfig) -> None:
     for name in settings.files().values():
         _check_no_secret(name)
         find_files([name])
+    for task in settings.own_tasks().values():
+        from pretrain.evaluation.user_task import load_task  # imports transformers
+
+        load_task(task.path, task.cls)
 
 
 def scoring_stages(
@@ -117,23 +146,42 @@ def scoring_stages(
     site: SiteProfile,
     done: bool = False,
     after: tuple[str, ...] = (),
+    suffix: str = "",
 ) -> list[Stage]:
     results, progress = work.out / RESULTS, work.out / "*.jsonl"
-    last = Stage("evaluate", work, results, done, owner, after, "a device", 1, progress)
+    last = Stage(f"evaluate{suffix}", work, results, done, owner, after, "a device", 1, progress)
     if (parts := min(work.evaluation.jobs, site.array_size)) > 1:
-        return [last._replace(label="score", parts=parts), last._replace(after=("score",))]
+        first = last._replace(label=f"score{suffix}", parts=parts)
+        return [first, last._replace(after=(first.label,))]
     return [last]
 
 
-def _evaluate(config: Config, site: SiteProfile, step: int, trained: bool) -> list[Stage]:
-    run, work = config.run_dir, evaluation_of(config, step)
-    check_evaluation_inputs(work.evaluation)
-    results, report = work.out / RESULTS, run / "report.html"
-    done = trained and results.exists() and not (config.evaluation.every and due_steps(run))
-    stages = scoring_stages(work, run, site, done, ("export",))
-    done = done and report.exists() and report.stat().st_mtime >= results.stat().st_mtime
-    arguments = ["report", str(run), f"--out={report}"]
-    return [*stages, Stage("report", arguments, report, done, run, ("evaluate",))]
+def _evaluate(cells: list[Config], site: SiteProfile, step: int, trained: bool) -> list[Stage]:
+    run, stages, lasts = cells[0].run_dir, list[Stage](), dict[Path, Stage]()
+    for config in cells:
+        work = evaluation_of(config, step)
+        check_suits_model(config)
+        check_evaluation_inputs(work.evaluation)
+        staged = staged_tasks(work.evaluation, config.staging_dir)
+        unstaged = [x for x in work.evaluation.harness_tasks() if x not in staged]
+        if site.offline and unstaged:  # no refusal, since the Hugging Face cache may have them
+            print(
+                f"warning: the site is offline, and lm-eval's {', '.join(unstaged)} is not in "
+                f"{config.staging_dir}; run `pretrain fetch` with this config first",
+                file=sys.stderr,
+            )
+        if (results := work.out / RESULTS) in lasts:
+            continue
+        done = trained and results.exists() and not (config.evaluation.every and due_steps(run))
+        suffix = f"_{len(lasts) + 1}" if lasts else ""
+        stages += scoring_stages(work, run, site, done, ("export",), suffix)
+        lasts[results] = stages[-1]
+    report = run / "report.html"
+    done = report.exists() and all(
+        x.done and report.stat().st_mtime >= x.output.stat().st_mtime for x in lasts.values()
+    )
+    arguments, after = ["report", str(run), f"--out={report}"], (x.label for x in lasts.values())
+    return [*stages, Stage("report", arguments, report, done, run, tuple(after))]
 
 
 def _check_no_secret(name: str) -> None:

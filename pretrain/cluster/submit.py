@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from slurm_helpers.job import Job
 from slurm_helpers.journal import read_journals
 from slurm_helpers.script import render
 
-from .freezing import freeze_config, write_archive
+from .freezing import freeze_config, freeze_tasks, write_archive
 from .jobs import slurm_job
 from .parent import parent_job, pin_step, planned_run
 from .record import FOLDER, Entry, Submission, owner_key
@@ -37,11 +38,19 @@ class Outcome(NamedTuple):
 class Chain:
     """Making one checks everything that needs no Slurm, and freezes the code and the config."""
 
-    def __init__(self, config: Config, site: SiteProfile, steering: Steering = NO_STEERING) -> None:
+    def __init__(
+        self,
+        config: Config,
+        site: SiteProfile,
+        steering: Steering = NO_STEERING,
+        others: Sequence[Config] = (),
+    ) -> None:
+        """`others` are configs of the same run, which differ only in their evaluation."""
         config = pin_step(config)
-        self.config, self.stages = config, plan_stages(config, site, steering)
+        self.config, self.stages = config, plan_stages(config, site, steering, others)
         self.frozen, self.folder = freeze_config(config), config.run_dir / FOLDER
-        self._digest = " ".join([self.frozen.digest, *steering.flags()])
+        digests = [self.frozen.digest, *(freeze_config(x).digest for x in others)]
+        self._digest = " ".join([*digests, *steering.flags()])
         self._parent_job: int | None = None
         self._cluster = site.cluster
         for stage in self.stages:  # refuse bad settings before any file is written
@@ -54,8 +63,10 @@ class Chain:
     def write_scripts(self) -> list[Path]:
         return write_scripts(self.folder, self.jobs)
 
-    def check(self) -> None:
-        parent_job(self.config, self._cluster)
+    def check(self, before: Sequence["Chain"] = ()) -> None:
+        """The chains `before` will be in the queue by the time that this one is submitted."""
+        if self.config.init_from not in [chain.config.run_dir for chain in before]:
+            parent_job(self.config, self._cluster)
         check_jobs(self.jobs)
 
     def submit(self) -> list[Outcome]:
@@ -166,6 +177,7 @@ class Chain:
             return {}
         paths = next(stage.paths() for stage in self.stages if stage.label == "evaluate")
         work, folders = evaluation_of(self.config, 0), self._folders(paths)
+        work.evaluation = freeze_tasks(work.evaluation)[0]
         site = site.model_copy(update={"cluster": None})  # the training job is on it
         plan = StepJobs(work=work, site=site, folders=folders, submitted_in=Path.cwd())
         return {STEP_JOBS: plan.model_dump_json(indent=1).encode()}

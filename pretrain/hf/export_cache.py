@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
 import sys
 import zlib
 from pathlib import Path
@@ -14,7 +15,7 @@ from pretrain.errors import UserError
 from pretrain.runs.backlog import EXPORT_CACHE
 
 from .export import export
-from .new_folder import discard
+from .new_folder import discard, new_folder
 
 _CHECKSUMS = "checksums.json"
 
@@ -50,6 +51,26 @@ def cached_export(checkpoint: Checkpoint, trust_remote_code: bool) -> Path | Non
         if not _is_whole(folder):  # otherwise another job was quicker
             raise
     return folder
+
+
+def share_export(checkpoint: Checkpoint, out: Path) -> None:
+    """Make `out` from the cache's export, so that evaluating the step need not export it again."""
+    if not (cached := cached_export(checkpoint, trust_remote_code=False)):
+        export(checkpoint.path, out)
+        return
+    with new_folder(out) as folder:
+        folder.mkdir()
+        for name in json.loads((cached / _CHECKSUMS).read_bytes()):
+            _link(cached / name, folder / name)
+
+
+def _link(source: Path, target: Path) -> None:
+    """Only weights share their space, since people edit the other files."""
+    if source.suffix == ".safetensors":
+        with contextlib.suppress(OSError):  # not every file system has hard links
+            os.link(source, target)
+            return
+    shutil.copyfile(source, target)
 
 
 def _seal(folder: Path) -> None:

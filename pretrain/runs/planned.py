@@ -1,6 +1,9 @@
 """What a submitted run's checkpoints will be like, so that another can be queued behind it."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal
 
@@ -45,7 +48,22 @@ class Planned:
             file.write(TypeAdapter(Planned).dump_json(self, indent=1))
 
 
+_EXPECTED: ContextVar[tuple[Planned, ...]] = ContextVar("expected", default=())
+
+
+@contextlib.contextmanager
+def expecting(runs: Iterable[Planned]) -> Iterator[None]:
+    """These count as submitted, so that a sweep can check all its runs before it writes any."""
+    token = _EXPECTED.set(tuple(runs))
+    try:
+        yield
+    finally:
+        _EXPECTED.reset(token)
+
+
 def read_planned(run_dir: Path) -> Planned | None:
+    if expected := next((x for x in _EXPECTED.get() if x.path == run_dir), None):
+        return expected
     if not (path := run_dir / _FILE).exists():
         return None
     try:

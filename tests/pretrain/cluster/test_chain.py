@@ -187,6 +187,21 @@ def test_a_sweep_shares_its_preparation_and_cancel_spares_what_others_need(texts
     slurm("scancel", other)
 
 
+def test_a_sweep_queues_one_training_for_two_evaluations_and_a_cell_behind_it(texts, tmp_path):
+    keys = [f"data.inputs={texts}", f"data.path={tmp_path}/data", f"run_dir={tmp_path}/sweep"]
+    keys += ["init_from=[],null", "evaluation.length_scale=none,reach"]
+    line = ["sweep", "tiny", *keys, site_with(tmp_path, "cpu:\n  options: [--hold]\n")]
+    assert main(line) == 0
+    child, parent = map(jobs_of, sorted(tmp_path.glob("sweep/*")))
+    assert list(parent) == ["prepare", "train", "export", "evaluate", "evaluate_2", "report"]
+    assert len({*parent.values(), *child.values()}) == 11
+    assert f"afterok:{parent['train']}" in shown(child["train"])["Dependency"]
+    assert f"afterok:{parent['evaluate_2']}" in shown(parent["report"])["Dependency"]
+    assert main(line) == 0
+    assert [child, parent] == list(map(jobs_of, sorted(tmp_path.glob("sweep/*"))))
+    assert main(["cancel", f"{tmp_path}/sweep"]) == 0
+
+
 def test_a_run_waits_for_the_one_in_its_init_from(texts, tmp_path, capsys):
     """Neither that run's data nor its checkpoint exists yet."""
     keys = [f"data.path={tmp_path}/data", site_with(tmp_path, "cpu:\n  options: [--hold]\n")]
