@@ -1,8 +1,6 @@
 """Print the tables of docs/results.md, and draw its figure, from the study's runs.
 
-    python tools/study_results.py runs/study --figure docs/study.png
-
-Run tools/study_extras.sh first.
+python tools/study_results.py runs/study --figure docs/study.png
 """
 
 import argparse
@@ -16,7 +14,7 @@ import matplotlib
 import numpy as np
 
 from pretrain.evaluation.intervals import Estimate, mean, over_seeds, paired_gain
-from pretrain.evaluation.store import SAMPLES
+from pretrain.evaluation.store import SAMPLES, read_settings
 from pretrain.report.figures import STYLE, Line, lines
 from pretrain.report.runs import Group, load_groups
 from pretrain.runs.metrics import read_metrics
@@ -35,13 +33,14 @@ class Study:
     def __init__(self, folder: Path) -> None:
         self.folders: dict[str, list[Path]] = {}
         self.groups: dict[str, Group] = {}
-        for group in load_groups([folder]):
+        retrofits = sorted(folder.glob("init_from=*/"))
+        for group in load_groups([x for x in sorted(folder.glob("*=*/")) if x not in retrofits]):
             name = group.label.removeprefix("encoding=")
             self.groups[name] = group
             self.folders[name] = [folder / run.name for run in group.runs]
-        self.folders["retrofit"] = sorted(folder.parent.glob("retrofit-*"))
-        retrofits = [group.runs[0] for group in load_groups(self.folders["retrofit"])]
-        self.groups["retrofit"] = Group("retrofit", retrofits)
+        self.folders["retrofit"] = retrofits
+        runs = [run for group in load_groups(retrofits) for run in group.runs]
+        self.groups["retrofit"] = Group("retrofit", runs)
 
     def score(self, name: str, task: str, length: int, decoder: str = "greedy") -> Estimate:
         found = self.groups[name].estimate((task, length, decoder))
@@ -51,14 +50,24 @@ class Study:
         """One result for each seed."""
         return self.groups[name].rows((task, length, decoder))
 
-    def samples(self, name: str, task: str, length: int, out: str = "evaluation-*") -> list[Any]:
+    def samples(self, name: str, task: str, length: int, floor: float | None = None) -> list[Any]:
         """For each seed, the rows of greedy decoding, in the order of their indexes."""
         found, key = [], (task, length, "greedy")
         for run in self.folders[name]:
-            (path,) = run.glob(f"{out}/{SAMPLES}")
-            rows = (x for x in read_rows(path) if (x["task"], x["length"], x["decoder"]) == key)
-            found.append(sorted(rows, key=lambda row: row["index"]))
+            outs = (x for x in run.glob("evaluation-*/") if _is_plain(read_settings(x), floor))
+            rows = {  # a sample that two evaluations have is the same in both
+                row["index"]: row
+                for out in sorted(outs)
+                for row in read_rows(out / SAMPLES)
+                if (row["task"], row["length"], row["decoder"]) == key
+            }
+            found.append([rows[index] for index in sorted(rows)])
         return found
+
+
+def _is_plain(settings: Row, floor: float | None) -> bool:
+    changes = (settings["length_scale"], settings["rope_scaling"], settings["seed"])
+    return settings["gate_floor"] == floor and not any(changes)
 
 
 def shown(name: str) -> str:
@@ -112,15 +121,15 @@ def recall_and_perplexity(study: Study) -> None:
     perplexity = {shown(x): lambda n, x=x: study.score(x, "perplexity", n) for x in names}
     by_length("Perplexity", perplexity, 1)
 
-    def facts(name: str, length: int, out: str = "evaluation-*") -> list[Any]:
-        return study.samples(name, "facts", length, out)
+    def facts(name: str, length: int, floor: float | None = None) -> list[Any]:
+        return study.samples(name, "facts", length, floor)
 
     gains = {
         f"{QDECAY} − {x}": lambda n, x=x: difference(facts(QDECAY, n), facts(x, n))
         for x in ("rope", "alibi", GAPE, *GATES)
     }
     gains["− floor in evaluation"] = lambda n: difference(
-        facts(QDECAY, n), facts(QDECAY, n, "floor")
+        facts(QDECAY, n), facts(QDECAY, n, floor=1)
     )
     gains["retrofit − rope"] = lambda n: difference(facts("retrofit", n), facts("rope", n))
     by_length("Differences in recall", gains)

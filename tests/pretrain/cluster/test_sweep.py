@@ -3,11 +3,13 @@ import torch
 
 from pretrain.checkpoint.finding import latest_checkpoint
 from pretrain.cli.main import main
-from pretrain.cluster.sweep import expand
+from pretrain.cluster.sweep import by_run, expand
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
 from pretrain.errors import UserError
 from pretrain.runs.metrics import read_metrics
+from pretrain.runs.rows import read_rows
 from tests.pretrain.small_runs import SMALL
+from tests.test_docs import example
 
 
 def names(*arguments):
@@ -40,7 +42,75 @@ def test_the_study_has_the_ten_encodings_and_no_seed_that_chose_the_defaults(pre
     }
     assert {config.seed for config in study}.isdisjoint(config.seed for config in tuning)
     assert study[0].evaluation.seed != tuning[0].evaluation.seed
-    assert all((x.data, x.train) == (study[0].data, study[0].train) for x in study)
+    from_nothing = [x for x in study if not x.init_from]
+    assert len(by_run(study)) == {"study": 39, "study-360m": 27}[preset]
+    assert all((x.data, x.train) == (study[0].data, study[0].train) for x in from_nothing)
+
+
+def test_the_studys_retrofit_starts_from_the_rope_of_its_seed(tmp_path, capsys):
+    cells = expand("study", [f"run_dir={tmp_path}", "seed=2"], on_one_machine=True)[1]
+    retrofits = {(x.seed, x.init_from.name, x.model.gape.strength) for x in cells if x.init_from}
+    assert retrofits == {(2, "encoding=rope", 0.001)}
+    assert len(by_run(cells)) == 15
+    assert not [*tmp_path.iterdir(), *capsys.readouterr().err]
+
+
+def test_cells_that_differ_in_evaluation_share_a_run_unless_they_have_their_own(tmp_path, capsys):
+    keys = [f"run_dir={tmp_path}", "seed=0,1", "evaluation.length_scale=null,reach"]
+    assert names("tiny", keys) == ["seed=0", "seed=0", "seed=1", "seed=1"]
+    assert len(set(names("tiny", [*keys, "evaluation.every=50"]))) == 4
+    (tmp_path / "seed=1,evaluation.length_scale=reach").mkdir()  # as release 0.1 named it
+    assert names("tiny", keys)[2:] == ["seed=1", "seed=1,evaluation.length_scale=reach"]
+    assert not capsys.readouterr().err
+    assert names("tiny", [keys[0], "evaluation.seed=0,1"]) == ["run", "run"]
+    assert "differ in evaluation.seed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("seed=0,1 init_from=null,[model.encoding=fox]", "no cell sets just model.encoding=fox"),
+        ("model.width=48,96 init_from=null,[model.width=48]", "model.width was 48 and is 96"),
+        ("evaluation.gate_floor=null,1 model.encoding=rope", "is for QDecay"),
+        ("evaluation.rope_scaling=yarn evaluation.rope_factor=2", "is for RoPE"),
+        ("evaluation.tasks=facts,absent.py:Mine", "cannot read the task absent.py"),
+    ],
+)
+def test_every_cell_is_checked_before_any_trains(data, tmp_path, capsys, keys, message):
+    assert main(["sweep", "tiny", f"data.path={data}", f"run_dir={tmp_path}", *keys.split()]) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_run_is_trained_and_exported_once_and_another_starts_from_it(
+    data, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    (tmp_path / "rooms.py").write_text(example("evaluation.md", "python"))
+    (tmp_path / "my.yaml").write_text(
+        "extends: tiny\nevaluation: {lengths: [200], samples: 2}\nsweep:\n"
+        "- init_from=[model.encoding=rope] model.encoding=rope+gape train.only_gates=true\n"
+        "  evaluation.tasks=[]\n"
+        "- model.encoding=rope evaluation.tasks=facts_multikey\n"
+        "- model.encoding=rope evaluation.tasks=rooms.py:Rooms\n"
+        "  evaluation.rope_scaling=yarn evaluation.rope_factor=2\n"
+    )
+    line = ["sweep", "my.yaml", *SMALL, f"data.path={data}", "tracking.uri=off", "--jobs=2"]
+    assert main(line) == 0
+    assert capsys.readouterr().out.count(": train\n") == 2
+    rope, child = sorted(tmp_path.glob("runs/my/*=*"))
+    before, after = map(latest_checkpoint, (rope, child))
+    assert all(torch.equal(before.read(name), after.read(name)) for name in before.names())
+    results = read_rows(rope / "evaluations.jsonl")
+    assert [(x["task"], x["rope_scaling"]) for x in results] == [
+        *(("facts_multikey", None), ("rooms.py:Rooms", "yarn"))
+    ]
+    (cached,) = rope.glob("export-cache/*/model.safetensors")
+    assert cached.samefile(rope / "export-3" / "model.safetensors")
+
+    assert main(line) == 0
+    assert capsys.readouterr().out.count("finished already") == 2
 
 
 def test_train_says_what_prepares_a_configs_inputs(tmp_path, monkeypatch, capsys):
