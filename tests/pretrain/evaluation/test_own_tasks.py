@@ -10,6 +10,10 @@ import pytest
 
 from pretrain.cli.main import main
 from pretrain.cluster.stages import evaluation_of
+from pretrain.errors import UserError
+from pretrain.hf.rescaling import Rescaling, _reads_rope
+from pretrain.model.builtin_encodings import Rope
+from pretrain.model.from_config import architecture_from
 from pretrain.runs.loading import load_config
 from tests.pretrain.decoding.tiny import BASE, build
 from tests.pretrain.evaluation.test_evaluate import ids, run
@@ -133,3 +137,12 @@ def test_a_rope_scaling_gives_what_transformers_does(saved, kind, scaling, keys)
 def test_a_rope_scaling_that_cannot_be_is_refused(saved, options, message, capsys):
     run(saved("llama"), "out", "--task=facts", *OPTIONS, *options.split(), status=2)
     assert message in capsys.readouterr().err
+
+
+def test_a_rope_scaling_needs_an_encoding_that_reads_it():
+    yarn = Rescaling(rope_scaling="yarn", rope_factor=4)
+    with pytest.raises(UserError, match="no RoPE to stretch"):
+        yarn.of(architecture_from(load_config("tiny"), 257), "tiny")
+    own = architecture_from(load_config("tiny", ["model.encoding=mine.py:Mine"]), 257)
+    assert _reads_rope(yarn.of(own, "mine"), lambda site: Rope(site, **site.rope))
+    assert not _reads_rope(yarn.of(own, "mine"), Rope)
