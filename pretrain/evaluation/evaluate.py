@@ -97,7 +97,9 @@ def evaluate(
                 if include_path
                 else None
             )
-            basis = [settings.samples, max(settings.lengths, default=None), own]
+            has_window = harness and not all(map(harness.is_made_to_length, foreign))
+            window = max(settings.lengths, default=None) if has_window else None
+            basis = [settings.samples, window, own]
         elif name in sources:
             basis = [hashlib.sha256(sources[name]).hexdigest()]
         else:
