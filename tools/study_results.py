@@ -35,7 +35,7 @@ class Study:
         self.groups: dict[str, Group] = {}
         retrofits = sorted(folder.glob("init_from=*/"))
         for group in load_groups([x for x in sorted(folder.glob("*=*/")) if x not in retrofits]):
-            name = group.label.removeprefix("encoding=")
+            name = group.runs[0].name.removeprefix("encoding=").partition(",seed=")[0]
             self.groups[name] = group
             self.folders[name] = [folder / run.name for run in group.runs]
         self.folders["retrofit"] = retrofits

@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from pretrain.config.evaluation import EvaluationConfig
 from pretrain.config.task_names import ESSAY_TASKS, HARNESS
 from pretrain.data.downloads import Download
 from pretrain.decoding.patching import replaced
@@ -30,7 +29,7 @@ def stage_tasks(names: list[str], root: Path) -> Iterator[Download]:
                 )
             harness = harness or Harness(names, None)
             download.files.mkdir(parents=True, exist_ok=True)
-            if harness.lengths(name, EvaluationConfig()) != [None]:  # it is one of RULER's
+            if harness.is_made_to_length(name):  # it is one of RULER's
                 _stage_splitter(download.files / "nltk")
             with _caching_in(download.files):
                 _load(harness, name)
@@ -70,7 +69,7 @@ def _load(harness: Harness, name: str) -> str:
     import datasets
 
     with explaining(name, OSError, ImportError, LookupError, ValueError):
-        if harness.lengths(name, EvaluationConfig()) == [None]:
+        if not harness.is_made_to_length(name):
             tasks = harness.tasks(name).values()
             if any("://" in str((x.config.dataset_kwargs or {}).get("data_files")) for x in tasks):
                 raise UserError(
