@@ -89,7 +89,8 @@ def ratio(first: list[Any], second: list[Any]) -> Estimate:
     """Of two perplexities, whose samples hold losses."""
     if first == second:
         return Estimate(1, None, None)
-    return Estimate._make(map(math.exp, difference(first, second, math.inf)))
+    logs = difference(first, second, math.inf)
+    return Estimate._make(None if x is None else math.exp(x) for x in logs)
 
 
 def text(estimate: Estimate, digits: int = 0) -> str:
