@@ -40,7 +40,7 @@ class Study:
             self.groups[name] = group
             self.folders[name] = [folder / run.name for run in group.runs]
         self.folders["retrofit"] = sorted(folder.parent.glob("retrofit-*"))
-        retrofits = [group.runs[0] for group in load_groups(self.folders["retrofit"])]
+        retrofits = [run for group in load_groups(self.folders["retrofit"]) for run in group.runs]
         self.groups["retrofit"] = Group("retrofit", retrofits)
 
     def score(self, name: str, task: str, length: int, decoder: str = "greedy") -> Estimate:

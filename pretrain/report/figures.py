@@ -13,11 +13,12 @@ from matplotlib.ticker import MaxNLocator
 # A name with dollar signs in it is no formula.
 STYLE: Any = {
     "text.parse_math": False,
-    "font.size": 9,
+    "font.size": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
 _DASHES = ("-", "--", ":", "-.")
+_WIDTH = 5.6  # inches: the text can be read on a phone, and two figures fit across a page
 
 
 class Line(NamedTuple):
@@ -26,6 +27,7 @@ class Line(NamedTuple):
     colour: int  # the same for a group in every figure
     dash: int = 0
     band: dict[Any, tuple[float, float]] | None = None
+    extremes: dict[int, float] | None = None  # drawn pale, behind the line
 
 
 def lines(
@@ -38,9 +40,13 @@ def lines(
     marks: Iterable[int] = (),
 ) -> Figure:
     """With `lengths`, x is in tokens. `marks` are training lengths."""
-    figure = Figure(figsize=(9, max(3.6, 0.22 * len(series))), layout="constrained")
-    axes, handles, labels = figure.subplots(), [], [line.label for line in series]
-    for _, points, colour, dash, band in series:
+    marks = sorted(set(marks))
+    labels = [_wrapped(line.label, 56) for line in series] + ["training length"] * bool(marks)
+    columns = max(1, min(3, 62 // (max(map(len, labels)) + 7)))
+    rows = math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
+    figure = Figure(figsize=(_WIDTH, 3.4 + 0.21 * rows), layout="constrained")
+    axes, handles = figure.subplots(), []
+    for _, points, colour, dash, band, extremes in series:
         shade, marker = f"C{colour % 10}", "os^D"[colour // 10 % 4] if len(points) < 30 else ""
         style: dict[str, Any] = {
             "color": shade,
@@ -49,19 +55,21 @@ def lines(
             "markersize": 4,
         }
         handles += axes.plot(list(points), list(points.values()), **style)
+        if extremes:
+            pale: dict[str, Any] = {"color": shade, "alpha": 0.35, "linewidth": 0.6, "zorder": 1}
+            axes.plot(list(extremes), list(extremes.values()), **pale)
         if band:
             axes.fill_between(
                 list(band), *zip(*band.values(), strict=True), color=shade, alpha=0.12, linewidth=0
             )
-    marks = sorted(set(marks))
     rules = [axes.axvline(mark, color="grey", linewidth=1, linestyle=":") for mark in marks]
     if lengths:
         ticks = sorted({*marks, *(tick for line in series for tick in line.points)})
         axes.set_xscale("log", base=2)
-        axes.set_xticks(ticks, list(map(tokens, ticks)))
+        axes.set_xticks(ticks, list(map(tokens, ticks)), rotation=45 * (len(ticks) > 10))
         axes.set_xticks([], minor=True)
     else:
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     values = [value for line in series for value in line.points.values() if value > 0]
     if log and values and max(values) > 10 * min(values):
         axes.set_yscale("log")
@@ -71,11 +79,12 @@ def lines(
     legend = figure.legend(
         [*handles, *rules[:1]],
         ["x"] * (len(handles) + len(rules[:1])),
-        loc="outside right upper",
+        loc="outside lower center",
+        ncols=columns,
         frameon=False,
     )
-    for text, label in zip(legend.get_texts(), [*labels, "training length"], strict=False):
-        text.set_text(_wrapped(label))  # afterwards, or a name that begins with _ would be left out
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)  # afterwards, or a name that begins with _ would be left out
     return figure
 
 
@@ -101,7 +110,7 @@ def heat_maps(
             array, vmin=0, vmax=top, cmap=colours, aspect="auto", interpolation="nearest"
         )
         axes.set(xlabel=x, ylabel=y)
-        axes.set_title(_wrapped(title), fontsize=9)
+        axes.set_title(_wrapped(title, 30), fontsize=9)
         for axis, names in zip((axes.xaxis, axes.yaxis), ticks or (None, None), strict=True):
             if names:
                 axis.set_ticks(range(len(names)), names)
@@ -117,5 +126,5 @@ def tokens(length: int | None) -> str:
     return "" if length is None else f"{length // 1024}K" if length % 1024 == 0 else f"{length:,}"
 
 
-def _wrapped(label: str) -> str:
-    return textwrap.fill(label, 30, max_lines=3, placeholder="…")
+def _wrapped(label: str, width: int) -> str:
+    return textwrap.fill(label, width, max_lines=3, placeholder="…")

@@ -29,8 +29,6 @@ _MOST_MAPS = 8
 def inside(page: Page, groups: Sequence[Group]) -> None:
     page.section("Inside attention")
     keys, table = [key for key in keys_of(groups) if kind_of(key[0]) == "inside"], []
-    if not any(group.rows(key) for group in groups for key in keys):
-        page.missing("Run `pretrain eval RUN --task inside`.")
     for task, variant in dict.fromkeys((key[0], key[2]) for key in keys):
         own = [key for key in keys if (key[0], key[2]) == (task, variant)]
         longest = {
@@ -43,17 +41,15 @@ def inside(page: Page, groups: Sequence[Group]) -> None:
             for n, rows in longest.items():
                 if name in rows[0]:
                     values = np.mean([np.array(row[name], float) for row in rows], 0)
-                    label = f"{groups[n].label} at {tokens(rows[0]['length'])}"
+                    label = f"{groups[n].name} at {tokens(rows[0]['length'])}"
                     series.append(Line(label, dict(enumerate(values.mean(1))), n))
                     place = [groups[n].label, title, rows[0]["length"], name]
                     table += [[*place, *index, float(x)] for index, x in np.ndenumerate(values)]
             if series:
                 page.figure(f"{title} {name}", lines(series, "layer", meaning))
         for n, (row, *_) in longest.items():
-            page.heading(
-                f"{groups[n].label}: {title}, one prompt of {tokens(row['length'])} tokens"
-            )
-            _pictures(page, f"{title} {groups[n].label}", row)
+            with page.folded(f"{groups[n].name}: one prompt of {tokens(row['length'])} tokens"):
+                _pictures(page, f"{title} {groups[n].label}", row)
     if table:
         page.csv("inside", ["run", "task", "length", "measure", "layer", "head", "value"], table)
 

@@ -1,5 +1,6 @@
 """Write the report of some runs."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,25 +10,48 @@ from data_prep.errors import explaining_full_disk
 from pretrain.errors import UserError
 from pretrain.report import training
 
+from .comparison import comparison
 from .figures import STYLE
 from .inside import inside
+from .names import encoding_of
 from .page import Page
+from .paired import Baseline
 from .results import scores
-from .runs import load_groups
+from .runs import Group, load_groups, never_started
 
 
-def write_report(paths: Sequence[Path], out: Path) -> Path:
+def write_report(paths: Sequence[Path], out: Path, baseline: Path | None = None) -> Path:
     """Return the folder beside `out` that has the figures and tables as files."""
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UserError(f"--out {out}: name a file that ends in .html")
     groups, page = load_groups(paths), Page(out)
-    page.note(
-        "Runs that differ only in their seed are averaged. Brackets and bands are 95% intervals: "
-        "over the samples, or over the seeds where that is wider."
-    )
+    against = Baseline(choose_baseline(groups, baseline))
     with matplotlib.rc_context(STYLE):
-        for section in (training.overview, training.curves, scores, training.gates, inside):
-            section(page, groups)
+        comparison(page, groups, against)
+        if absent := never_started(paths):
+            page.note(f"Take care: submitted, but not started: {'; '.join(absent)}.")
+        scores(page, groups, against)
+        training.curves(page, groups, against)
+        training.gates(page, groups)
+        inside(page, groups)
+        training.overview(page, groups)
     with explaining_full_disk(f"write {out} and {page.folder}", UserError):
         page.write()
     return page.folder
+
+
+def choose_baseline(groups: Sequence[Group], folder: Path | None) -> Group:
+    """By default the plainest RoPE, or else the first. One with scores comes before both."""
+    if folder:
+        for group in groups:
+            if any(run.folder == folder.resolve() for run in group.runs):
+                return group
+        raise UserError(f"--baseline {folder} is not among the runs; give the folder of one")
+
+    def rank(group: Group) -> tuple[bool, float]:
+        settings = group.runs[0].settings
+        is_rope = settings and encoding_of(settings) == "rope"
+        parts = group.name.count(", ") + (group.name != "rope") if is_rope else math.inf
+        return not any(run.results for run in group.runs), parts
+
+    return min(groups, key=rank)

@@ -12,15 +12,17 @@ from pretrain.runs.rows import Row
 
 from .figures import Line, heat_maps, lines, tokens
 from .page import MISSING, Page
+from .paired import Baseline
 from .runs import Group, Key, kind_of
 
 _DETAILS = ("gain", "median_rank", "top_8", "log_probability", "by_depth", "by_position")
-_SECTIONS = {  # the kind of task: a title, what its score is, and a task of that kind
-    "perplexity": ("Perplexity", "perplexity of the same last tokens", "perplexity"),
-    "recall": ("Recall", "score, 0 to 100", "needle"),
-    "salience": ("Salience", "salience S(L)", "salience"),
-    HARNESS: ("Benchmarks", "", f"{HARNESS}:NAME"),
+_SECTIONS = {  # the kind of task: a title, and what its score is
+    "recall": ("Recall", "score, 0 to 100"),
+    "perplexity": ("Perplexity", "perplexity of the same last tokens"),
+    "salience": ("Salience", "salience S(L)"),
+    HARNESS: ("Benchmarks", ""),
 }
+Entry = tuple[Group, str]  # with a decoder: one row of a table, or one line of a figure
 
 
 def keys_of(groups: Sequence[Group]) -> list[Key]:
@@ -28,18 +30,57 @@ def keys_of(groups: Sequence[Group]) -> list[Key]:
     return sorted(found, key=lambda key: (key[0], key[1] or 0, key[2] != "greedy", key[2]))
 
 
-def scores(page: Page, groups: Sequence[Group]) -> None:
-    keys = keys_of(groups)
-    for kind, (title, meaning, example) in _SECTIONS.items():
+def scored_tasks(groups: Sequence[Group]) -> list[str]:
+    """In the order of the sections."""
+    tasks = dict.fromkeys(key[0] for key in keys_of(groups) if any(x.rows(key) for x in groups))
+    return [task for kind in _SECTIONS for task in tasks if kind_of(task) == kind]
+
+
+def entries_of(groups: Sequence[Group], keys: Sequence[Key]) -> list[Entry]:
+    """A group with none of these results has one entry too, which shows them as missing."""
+    decoders = sorted({key[2] for key in keys}, key=lambda x: (x != "greedy", x)) or ["greedy"]
+    entries = []
+    for group in groups:
+        own = {key[2] for key in keys if any(key in run.results for run in group.runs)}
+        entries += [(group, x) for x in decoders if x in own] or [(group, decoders[0])]
+    return entries
+
+
+def entry_name(group: Group, decoder: str, entries: Sequence[Entry]) -> str:
+    """`greedy` is said only beside another decoder, not beside an ablation."""
+    if all(x.split()[0] == "greedy" for _, x in entries):
+        decoder = decoder.removeprefix("greedy").strip()
+    return ", ".join(filter(None, (group.name, decoder)))
+
+
+def score_text(group: Group, key: Key) -> str:
+    estimate = group.estimate(key)
+    return with_interval(estimate) + _seeds_text(estimate, group)
+
+
+def difference_text(baseline: Baseline, group: Group, key: Key, keys: Sequence[Key]) -> str:
+    against = baseline.key_for(group, key, keys)
+    if not against or not (found := baseline.difference(group, key, against)):
+        return ""
+    return signed_text(found, group, is_ratio=kind_of(key[0]) == "perplexity")
+
+
+def signed_text(difference: Row, group: Group, is_ratio: bool = False) -> str:
+    sign = "×" if is_ratio else "+" * (difference["score"] > 0)
+    return sign + with_interval(difference) + _seeds_text(difference, group)
+
+
+def scores(page: Page, groups: Sequence[Group], baseline: Baseline) -> None:
+    keys, scored = keys_of(groups), scored_tasks(groups)
+    for kind, (title, meaning) in _SECTIONS.items():
         page.section(title)
-        tasks = list(dict.fromkeys(key[0] for key in keys if kind_of(key[0]) == kind))
-        if not tasks:
-            page.missing(f"Run `pretrain eval RUN --task {example}`.")
+        tasks = [task for task in scored if kind_of(task) == kind]
         for task in tasks:
-            page.heading(task)
+            if tasks != [kind]:
+                page.heading(task)
             own = [key for key in keys if key[0] == task]
             score = "chance of the answer, %" if task.endswith(":likelihood") else meaning
-            _task(page, groups, own, score)
+            _task(page, groups, baseline, own, score)
             _by_step(page, groups, own, score)
     rows = [[group.label, *key, *group.estimate(key).values()] for key in keys for group in groups]
     page.csv("results", ["run", "task", "length", "decoder", "score", "low", "high", "seeds"], rows)
@@ -61,22 +102,22 @@ def scores(page: Page, groups: Sequence[Group]) -> None:
     page.csv("details", ["run", "task", "length", "decoder", "measure", "value"], rows)
 
 
-def _task(page: Page, groups: Sequence[Group], keys: list[Key], meaning: str) -> None:
+def _task(
+    page: Page, groups: Sequence[Group], baseline: Baseline, keys: list[Key], meaning: str
+) -> None:
     task, lengths = keys[0][0], list(dict.fromkeys(key[1] for key in keys))
-    decoders = list(dict.fromkeys(key[2] for key in keys))
-    entries = [(group, decoder) for group in groups for decoder in decoders]
+    decoders, entries = list(dict.fromkeys(key[2] for key in keys)), entries_of(groups, keys)
 
     def label(group: Group, decoder: str) -> str:
-        return group.label if decoders == ["greedy"] else f"{group.label}, {decoder}"
+        return entry_name(group, decoder, entries)
 
     def line(group: Group, decoder: str, points: dict, band: dict | None = None) -> Line:
-        return Line(
-            label(group, decoder), points, groups.index(group), decoders.index(decoder), band
-        )
+        colour = _colour(groups, group)
+        return Line(label(group, decoder), points, colour, decoders.index(decoder), band)
 
-    def table(cell: Callable[[Group, Key], str], folded: str = "") -> None:
+    def table(cell: Callable[[Group, Key], str]) -> None:
         rows = [[label(*x), *(cell(x[0], (task, n, x[1])) for n in lengths)] for x in entries]
-        page.table(["", *(tokens(length) or "score" for length in lengths)], rows, folded)
+        page.table(["", *(tokens(length) or "score" for length in lengths)], rows)
 
     series, marks = [], [group.train_length for group in groups if group.train_length]
     for group, decoder in entries:
@@ -89,12 +130,15 @@ def _task(page: Page, groups: Sequence[Group], keys: list[Key], meaning: str) ->
         page.figure(
             task, lines(series, "length in tokens", meaning, lengths=True, log=log, marks=marks)
         )
-    table(_score)
+    table(score_text)
+    kind = "ratios to" if task == "perplexity" else "differences from"
+    with page.folded(f"Paired {kind} {baseline.group.name}", is_open=True):
+        table(lambda group, key: difference_text(baseline, group, key, keys))
 
     every = [row for group in groups for row in _rows(group, keys)]
     if len({row.get("basis") for row in every}) > 1:
         page.note("Take care: these were not all measured on the same text.")
-    if old := [x.label for x in groups if any(map(_may_be_wrong, _rows(x, keys)))]:
+    if old := [x.name for x in groups if any(map(_may_be_wrong, _rows(x, keys)))]:
         page.note(
             f"Take care: the scores of {', '.join(old)} are from an earlier release, and may need "
             "correcting. Run that `pretrain eval` again: it redoes only what is wrong."
@@ -106,10 +150,10 @@ def _task(page: Page, groups: Sequence[Group], keys: list[Key], meaning: str) ->
         "log_probability": "The answer's log-probability",
     }
     for name, title in details.items():
-        if any(name in row for row in every):
-            table(lambda group, key, name=name: _detail(group.rows(key), name), title)  # type: ignore[misc]
-    if any("gain" in row for row in every):
-        table(_gain, "The paired gain over greedy decoding")
+        with page.folded(title):
+            table(lambda group, key, name=name: _detail(group.rows(key), name))  # type: ignore[misc]
+    with page.folded("The paired gain over greedy decoding"):
+        table(_gain)
 
     by_position = [
         line(*entry, {int(x): value for x, value in _averaged(rows, "by_position").items()})
@@ -134,6 +178,7 @@ def _task(page: Page, groups: Sequence[Group], keys: list[Key], meaning: str) ->
         panels = {
             name: [[x.get(depth, math.nan) for x in grid] for depth in depths]
             for name, grid in grids.items()
+            if any(grid)
         }
         ticks = (list(map(tokens, lengths)), [f"{float(depth):.0%}" for depth in depths])
         most = None if task.endswith(":likelihood") else 100
@@ -147,8 +192,8 @@ def _task(page: Page, groups: Sequence[Group], keys: list[Key], meaning: str) ->
         for row in x[0].rows((task, lengths[-1], x[1]))[:1]
         if (example := row.get("example"))
     ]
-    if examples:
-        page.table(["", "prompt", "answers", "output"], examples, "An example")
+    with page.folded("An example"):
+        page.table(["", "prompt", "answers", "output"], examples)
 
 
 def _rows(group: Group, keys: list[Key]) -> list[Row]:
@@ -171,9 +216,9 @@ def _by_step(page: Page, groups: Sequence[Group], keys: list[Key], meaning: str)
     figures: dict[str, list[Line]] = {}
     for group, (_, length, decoder), estimates in found:
         label = ", ".join(
-            filter(None, (group.label, tokens(length), decoder * (decoders != ["greedy"])))
+            filter(None, (group.name, tokens(length), decoder * (decoders != ["greedy"])))
         )
-        colour = lengths.index(length) if is_alone else groups.index(group)
+        colour = lengths.index(length) if is_alone else _colour(groups, group)
         points = {step: x["score"] for step, x in estimates.items()}
         name = task if is_alone or not length else f"{task} at {tokens(length)}"
         figures.setdefault(name, []).append(
@@ -193,10 +238,13 @@ def _is_log(task: str) -> bool:
     return task == "perplexity" or task.endswith(":likelihood")
 
 
-def _score(group: Group, key: Key) -> str:
-    estimate = group.estimate(key)
+def _colour(groups: Sequence[Group], group: Group) -> int:
+    return [x.label for x in groups].index(group.label)
+
+
+def _seeds_text(estimate: Row, group: Group) -> str:
     short = 0 < estimate["seeds"] < len(group.runs)
-    return with_interval(estimate) + short * f" ({estimate['seeds']} of {len(group.runs)} seeds)"
+    return short * f" ({estimate['seeds']} of {len(group.runs)} seeds)"
 
 
 def _gain(group: Group, key: Key) -> str:

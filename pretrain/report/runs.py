@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from pretrain.config.run import essentials
+from pretrain.config.run import essentials, flattened
 from pretrain.config.task_names import HARNESS, parse_task
 from pretrain.errors import UserError
 from pretrain.evaluation.intervals import Estimate, metric_bounds, over_seeds
@@ -19,15 +20,28 @@ from pretrain.runs.folder import IDENTITY, SETTINGS, read_record
 from pretrain.runs.metrics import METRICS
 from pretrain.runs.rows import Row, read_rows
 
+from .curves import Curve, joined, read_curves
+from .names import names_of
+
 Key = tuple[str, int | None, str]  # a task, a length, and a decoder with any ablation
-_MOST_POINTS = 400  # of a curve
 
 
 class RunResults(NamedTuple):
     name: str
     settings: dict[str, Any]  # empty for a model that is no run
-    curves: dict[str, dict[int, float]]  # by metric and step
+    curves: dict[str, Curve]
     history: dict[int, dict[Key, Row]]  # by step, in order
+    folder: Path | None = None
+    last_step: int = 0  # that it has trained
+    validated_on: int | None = None  # sequences
+
+    @property
+    def seed(self) -> int | None:
+        return self.settings.get("seed")
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.last_step < self.settings.get("train.steps", 0)
 
     @property
     def results(self) -> dict[Key, Row]:
@@ -42,18 +56,24 @@ class RunResults(NamedTuple):
     def is_another_seed_of(self, other: "RunResults") -> bool:
         """The same seed twice is a comparison, such as of layouts. So are two steps."""
         steps = {self.step, other.step} - {None}
-        return self.settings["seed"] != other.settings["seed"] and len(steps) < 2
+        return self.seed != other.seed and len(steps) < 2
 
 
 class Group(NamedTuple):
-    label: str
+    label: str  # from the runs' folders, so that programs can find it in the CSV files
     runs: list[RunResults]
+    name: str = ""  # for people: what sets it apart from the other groups
 
     @property
     def train_length(self) -> int | None:
         run = self.runs[0]
         stated = (row.get("train_length") for row in run.results.values())
         return run.settings.get("train.seq_len") or next(stated, None)
+
+    @property
+    def drawn(self) -> list[RunResults]:
+        """The seeds in its curves. One that failed early would cut the others' short."""
+        return [run for run in self.runs if not run.is_unfinished] or self.runs
 
     def rows(self, key: Key) -> list[Row]:
         """Of the seeds that have this result. An old score is left out beside a corrected one."""
@@ -94,11 +114,13 @@ class Group(NamedTuple):
         runs = [x._replace(history={step: x.history.get(step, {})}) for x in self.runs]
         return self._replace(runs=runs)
 
+    def whole(self, metric: str) -> Curve | None:
+        """The seeds that have this metric, at the steps that all of those have."""
+        return joined([run.curves[metric] for run in self.drawn if metric in run.curves])
+
     def curve(self, metric: str) -> dict[int, float]:
-        """The mean of the seeds, at the steps that all of those with this metric have."""
-        curves = [run.curves[metric] for run in self.runs if metric in run.curves]
-        steps = sorted(set.intersection(*map(set, curves))) if curves else []
-        return {step: sum(curve[step] for curve in curves) / len(curves) for step in steps}
+        """The mean of the seeds, thinned."""
+        return whole.means() if (whole := self.whole(metric)) else {}
 
 
 def kind_of(task: str) -> str:
@@ -127,7 +149,23 @@ def load_groups(paths: Sequence[Path]) -> list[Group]:
         while any(group.label == label for group in groups):
             label = f"{first} ({len(groups) + 1})" if label == first else f"{label}'"
         groups.append(Group(label, runs))
-    return groups
+    return _named(groups)
+
+
+def never_started(paths: Sequence[Path]) -> list[str]:
+    """The runs of these sweeps that were queued on Slurm, and have nothing to show."""
+    queued = (x.parents[1] for path in paths for x in sorted(path.glob("*/slurm/jobs.json")))
+    return [x.name for x in queued if not (x / IDENTITY).exists() and not (x / RESULTS).exists()]
+
+
+def _named(groups: list[Group]) -> list[Group]:
+    trained = {x.label: x.runs[0].settings for x in groups if x.runs[0].settings}
+    by_label = dict(zip(trained, names_of(list(trained.values())), strict=True))
+    names = [by_label.get(group.label, group.label) for group in groups]
+    return [
+        group._replace(name=name if names.count(name) == 1 else f"{name} ({group.label})")
+        for group, name in zip(groups, names, strict=True)
+    ]
 
 
 def _folders(path: Path) -> Iterator[Path]:
@@ -159,7 +197,8 @@ def _label(runs: list[RunResults], groups: list[list[RunResults]]) -> str:
 def _load_run(folder: Path) -> RunResults:
     phases = read_record(folder).phases
     try:
-        settings = essentials(yaml.safe_load((folder / SETTINGS).read_bytes()))
+        record = yaml.safe_load((folder / SETTINGS).read_bytes())
+        settings = essentials(record)
     except (yaml.YAMLError, AttributeError, KeyError):
         raise UserError(f"{folder / SETTINGS} is damaged; restore it") from None
     if phases[1:]:  # runs that end alike are one experiment only if they also began alike
@@ -167,26 +206,19 @@ def _load_run(folder: Path) -> RunResults:
             (x.global_batch, x.seq_len, x.packing, x.sources, then.steps_before)
             for x, then in itertools.pairwise(phases)
         ]
-    stride = max(1, settings["train.steps"] // _MOST_POINTS)
-    sums: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(lambda: [0, 0]))
-    ends: dict[str, dict[int, int]] = defaultdict(dict)  # the last step of each stretch
-    for row in read_rows(folder / METRICS):
-        for name, value in row.items():
-            if isinstance(value, int | float) and math.isfinite(value) and "step" in row:
-                stretch = -(-row["step"] // stride)
-                total, ends[name][stretch] = sums[name][stretch], row["step"]
-                total[:] = total[0] + value, total[1] + 1
-    curves = {
-        name: {ends[name][x]: a / b for x, (a, b) in totals.items()}
-        for name, totals in sums.items()
-    }
-    return RunResults(folder.name, settings, curves, _history(folder / EVALUATIONS))
+    if parent := settings["init_from"]:  # in a sweep, each seed may start from a run of its own
+        settings["init_from"] = re.sub(rf"[/,]seed={settings['seed']}(?=,|$)", "", parent)
+    curves, last_step = read_curves(folder / METRICS, settings["train.steps"])
+    history = _history(folder / EVALUATIONS)
+    validated_on = flattened(record).get("validation.sequences")
+    return RunResults(folder.name, settings, curves, history, folder, last_step, validated_on)
 
 
 def _load_evaluation(folder: Path) -> RunResults:
     history = _history(folder / RESULTS)
     model = next((row.get("model") for rows in history.values() for row in rows.values()), None)
-    return RunResults(f"{model} ({folder.name})" if model else folder.name, {}, {}, history)
+    name = f"{model} ({folder.name})" if model else folder.name
+    return RunResults(name, {}, {}, history, folder)
 
 
 def _history(path: Path) -> dict[int, dict[Key, Row]]:

@@ -1,18 +1,22 @@
 """The sections that come from the runs' metrics."""
 
-import re
+import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from pretrain.evaluation.formatting import number
 
+from .curves import Curve
 from .figures import Line, heat_maps, lines
+from .names import differing, encoding_of
 from .page import MISSING, Page
+from .paired import Baseline
 from .runs import Group
 
+_LOSSES = ("loss", "validation_loss")
 _GATES = {
     "mean": "query gate g",
     "rate": "rate of decay",
@@ -42,92 +46,104 @@ def overview(page: Page, groups: Sequence[Group]) -> None:
             len(group.runs),
             next((run.step for run in group.runs if run.step is not None), None),
             group.train_length,
-            *(next(reversed(group.curve(x).values()), None) for x in ("loss", "validation_loss")),
+            *(_last(group, metric) for metric in _LOSSES),
             _median(list(group.curve("tokens_per_second").values())),
-            _pairs(group),
+            _last(group, "pairs"),
         ]
         for group in groups
     ]
-    page.table(
-        header,
-        [
-            [MISSING if x is None else x if isinstance(x, str) else number(x) for x in row]
-            for row in rows
-        ],
-    )
-    page.note(
-        "Losses are the means of the last 400th of the steps. Pairs are the share of the causal "
-        "triangle that attention computed at the end of training."
-    )
     page.csv("runs", ["run", *header[1:]], rows)
+    page.table(header, [[x.name, *map(_text, y[1:])] for x, y in zip(groups, rows, strict=True)])
+    if any(run.curves for group in groups for run in group.runs):
+        page.note(
+            "Losses are the means of the last 400th of the steps. Pairs are the share of the "
+            "causal triangle that attention computed at the end of training."
+        )
+    trained = [group for group in groups if group.runs[0].settings]
+    columns = differing([group.runs[0].settings for group in trained])
+    with page.folded("All the settings that differ"):
+        settings = [[x.name, *(y[n] for y in columns.values())] for n, x in enumerate(trained)]
+        page.table(["", *columns], settings)
+    with page.folded("Folders"):
+        page.table(["", "folders"], [[x.name, "\n".join(y.name for y in x.runs)] for x in trained])
+    folders = [[x.label, x.name, run.seed, str(run.folder)] for x in groups for run in x.runs]
+    page.csv("names", ["run", "name", "seed", "folder"], folders)
 
 
-def curves(page: Page, groups: Sequence[Group]) -> None:
+def curves(page: Page, groups: Sequence[Group], baseline: Baseline) -> None:
     page.section("Training")
-    rows = []
-    for metric in ("loss", "validation_loss"):
-        series = [
-            Line(x.label, x.curve(metric), n) for n, x in enumerate(groups) if x.curve(metric)
-        ]
-        rows += [[line.label, metric, *point] for line in series for point in line.points.items()]
-        if series:
-            page.figure(metric, lines(series, "step", f"{metric.replace('_', ' ')}, nats a token"))
-        else:
-            page.missing(f"No run has a {metric.replace('_', ' ')}.")
-    page.csv("curves", ["run", "metric", "step", "value"], rows)
+    means, extremes = [], []
+    for metric in _LOSSES:
+        words = metric.replace("_", " ")
+        found = _lines(groups, [group.whole(metric) for group in groups])
+        for label, line in found.items():
+            means += [[label, metric, *point] for point in line.points.items()]
+            extremes += [[label, metric, *point] for point in (line.extremes or {}).items()]
+        if found:
+            page.figure(metric, lines(list(found.values()), "step", f"{words}, nats a token"))
+        paired = [None if x is baseline.group else baseline.curve(x, metric) for x in groups]
+        if series := [x._replace(extremes=None) for x in _lines(groups, paired).values()]:
+            figure = lines(series, "step", f"difference in {words}")
+            figure.axes[0].set_title(f"Paired with {baseline.group.name}", fontsize=10, wrap=True)
+            figure.axes[0].axhline(0, color="grey", linewidth=1)
+            page.figure(f"{metric} difference", figure)
+    if extremes:
+        page.note(
+            "A line is the mean over a stretch of steps. The pale one behind it joins the lowest "
+            "and highest single steps of any seed, so that spikes show."
+        )
+    page.csv("curves", ["run", "metric", "step", "value"], means)
+    page.csv("extremes", ["run", "metric", "step", "value"], extremes)
 
 
 def gates(page: Page, groups: Sequence[Group]) -> None:
     page.section("Gates over training")
-    rows = []
     for statistic, meaning in _GATES.items():
-        series, panels = [], {}
-        for colour, group in enumerate(groups):
-            if heads := _by_head(group, statistic):
-                steps = sorted({step for curve in heads.values() for step in curve})
-                table = [
-                    [curve.get(step, float("nan")) for step in steps] for curve in heads.values()
-                ]
-                series.append(
-                    Line(group.label, dict(zip(steps, np.nanmean(table, 0), strict=True)), colour)
-                )
-                last = np.full(np.max(list(heads), 0) + 1, np.nan)
-                last[tuple(zip(*heads, strict=True))] = [values[-1] for values in table]
-                panels[group.label] = last
-                rows += [
-                    [group.label, statistic, *x, *point]
-                    for x in heads
-                    for point in heads[x].items()
-                ]
-        if series:
-            page.heading(meaning[0].upper() + meaning[1:])
-            page.figure(f"gates {statistic}", lines(series, "step", "mean over layers and heads"))
-            page.figure(
-                f"gates {statistic} by head", heat_maps(panels, "head", "layer", "at the last step")
-            )
-    if rows:
-        page.csv("gates", ["run", "statistic", "layer", "head", "step", "value"], rows)
-    else:
-        page.missing("No run has a gated encoding.")
+        page.heading(meaning[0].upper() + meaning[1:])
+        if found := _lines(groups, [group.whole(f"gates/{statistic}") for group in groups]):
+            figure = lines(list(found.values()), "step", "mean over layers and heads")
+            page.figure(f"gates {statistic}", figure)
+        heads = {group.name: group.whole(f"heads/{statistic}") for group in groups}
+        if panels := {name: x.values[:, -1].mean(0) for name, x in heads.items() if x}:
+            figure = heat_maps(panels, "head", "layer", "at the end")
+            page.figure(f"gates {statistic} by head", figure)
+    if next(_by_head(groups), None):
+        page.csv("gates", ["run", "statistic", "layer", "head", "step", "value"], _by_head(groups))
+
+
+def _lines(groups: Sequence[Group], curves: Sequence[Curve | None]) -> dict[str, Line]:
+    """By label, for the groups that have a curve."""
+    return {
+        group.label: Line(group.name, curve.means(), colour, extremes=curve.extremes())
+        for colour, (group, curve) in enumerate(zip(groups, curves, strict=True))
+        if curve
+    }
+
+
+def _by_head(groups: Sequence[Group]) -> Iterator[list[Any]]:
+    for statistic in _GATES:
+        for group in groups:
+            if curve := group.whole(f"heads/{statistic}"):
+                steps, means = curve.steps.tolist(), curve.values.mean(0)
+                for layer, head in np.ndindex(means.shape[1:]):
+                    for step, value in zip(steps, means[:, layer, head].tolist(), strict=True):
+                        if not math.isnan(value):
+                            yield [group.label, statistic, layer, head, step, value]
 
 
 def _encoding(settings: dict[str, Any]) -> str | None:
-    name = ",".join(settings.get("model.layer_encodings", ())) or settings.get("model.encoding")
-    scale = settings.get("model.length_scale", "none")
+    if not settings:
+        return None
+    name, scale = encoding_of(settings), settings.get("model.length_scale", "none")
     return name if scale == "none" else f"{name}, length scale {scale}"
 
 
-def _by_head(group: Group, statistic: str) -> dict[tuple[int, int], dict[int, float]]:
-    matches = (
-        re.fullmatch(rf"gates/layer_(\d+)/head_(\d+)/{statistic}", x) for x in group.runs[0].curves
-    )
-    return {(int(x[1]), int(x[2])): curve for x in matches if x and (curve := group.curve(x[0]))}
+def _last(group: Group, metric: str) -> float | None:
+    return next(reversed(group.curve(metric).values()), None)
 
 
-def _pairs(group: Group) -> float | None:
-    curves = (group.curve(x) for x in group.runs[0].curves if x.startswith("pairs/"))
-    last = [curve[max(curve)] for curve in curves if curve]
-    return statistics.fmean(last) if last else None
+def _text(value: Any) -> str:
+    return MISSING if value is None else value if isinstance(value, str) else number(value)
 
 
 def _median(values: list[float]) -> float | None:

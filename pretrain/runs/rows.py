@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,14 +14,14 @@ Row = dict[str, Any]
 _BLOCK = 1 << 16
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def read_rows(path: Path, loads: Callable[[bytes], Any] = json.loads) -> Iterator[Row]:
     """All but a last line that was cut off."""
     if not path.exists():
         return
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
-                row = json.loads(line)
+                row = loads(line)
             except (ValueError, RecursionError):
                 row = None
             if isinstance(row, dict):

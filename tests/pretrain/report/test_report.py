@@ -3,17 +3,26 @@
 import csv
 import html
 import json
+import math
 import re
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 from matplotlib.image import imread
+from scipy.stats import ttest_rel
 
 from data_prep.prepare import prepare
 from pretrain.cli.main import main
+from pretrain.config.run import essentials
+from pretrain.report.names import names_of
+from pretrain.report.paired import Baseline
+from pretrain.report.report import choose_baseline
 from pretrain.report.runs import load_groups
-from pretrain.runs.rows import read_rows
+from pretrain.runs.loading import load_config
+from pretrain.runs.metrics import read_metrics
+from pretrain.runs.rows import read_rows, replace_rows
 from tests.pretrain.small_runs import in_layout, metrics_of, small_config
 
 HOSTILE = "=1+1 <img src=x onerror=document.title='hacked'> $x^$ _a"
@@ -37,13 +46,24 @@ def sweep(tmp_path_factory):
     for number, name in enumerate(list(runs)[:3]):
         line = ["eval", f"{folder}/sweep/{name}", tasks, "--samples=3", "--skip-impossible"]
         assert main([*line, f"--out={folder}/{number}"]) == 0
-    assert main(["report", f"{folder}/sweep", f"{folder}/0", f"--out={folder}/report.html"]) == 0
+    line = ["report", f"{folder}/sweep", f"{folder}/0", f"--baseline={folder}/sweep/{HOSTILE}"]
+    assert main([*line, f"--out={folder}/report.html"]) == 0
     return folder
 
 
+def table(path):
+    with path.open(encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def sections(path):
+    return re.findall("<h2[^>]*>(.*?)</h2>", path.read_text())
+
+
 def test_seeds_are_averaged_and_what_is_missing_is_not_zero(sweep):
-    with (sweep / "report-files" / "results.csv").open(encoding="utf-8-sig") as file:
-        rows = {(x["run"], x["task"], x["length"]): x for x in csv.DictReader(file)}
+    rows = {
+        (x["run"], x["task"], x["length"]): x for x in table(sweep / "report-files/results.csv")
+    }
     seeds = [
         next(
             x["score"]
@@ -64,15 +84,127 @@ def test_seeds_are_averaged_and_what_is_missing_is_not_zero(sweep):
     }
 
 
-def test_a_long_curve_has_only_steps_that_were_trained(sweep, tmp_path):
+def test_it_opens_on_the_comparison_and_has_no_empty_section(sweep, tmp_path, capsys):
+    assert sections(sweep / "report.html") == [
+        *("Comparison", "Recall", "Perplexity", "Salience", "Training", "Gates over training"),
+        *("Inside attention", "Runs and speed"),
+    ]
+    names = {x["run"]: x["name"] for x in table(sweep / "report-files/names.csv")}
+    assert (names["never evaluated"], names[f"'{HOSTILE}"]) == ("rope", "rope+gape")
+    line = ["report", f"{sweep}/sweep/never evaluated", f"--out={tmp_path}/one.html"]
+    assert main(line) == 0
+    assert sections(tmp_path / "one.html") == ["Summary", "Training", "Runs and speed"]
+    assert "missing" not in (tmp_path / "one.html").read_text().partition("</style>")[2]
+    assert main([*line, f"--baseline={sweep}/0"]) == 2
+    assert "is not among the runs" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"": "rope"},
+        {"train.lr=0.1": "lr=0.1", "train.lr=0.2": "lr=0.2"},
+        {"": "rope", "model.length_scale=length": "length_scale=length"},
+        {
+            "seed=3": "rope",
+            "model.encoding=rope+gape": "rope+gape",
+            "model.encoding=alibi+qdecay": "alibi+qdecay, length_scale=reach",
+            "model.encoding=alibi+qdecay model.length_scale=none": "alibi+qdecay",
+            "model.encoding=p-rope train.lr=1": "p-rope, lr=1.0",
+            "model.layer_encodings=[rope,nope]": "rope,nope",
+        },
+        {"data.path=/a/web": "data.path=web", "data.path=/a/code": "data.path=code"},
+        {"data.path=/a/web": "data.path=/a/web", "data.path=/b/web": "data.path=/b/web"},
+    ],
+)
+def test_runs_are_named_by_what_differs(names):
+    configs = (load_config("tiny", ["model.encoding=rope", *x.split()]) for x in names)
+    assert names_of([essentials(x.record()) for x in configs]) == list(names.values())
+
+
+def test_differences_are_paired_by_seed_and_by_sample(sweep, tmp_path):
+    ours, theirs = (sweep / "sweep" / x for x in ("encoding=alibi+qdecay,seed=0", HOSTILE))
+    key, losses = ("perplexity", 320, "greedy"), []
+    for folder in (sweep / "0", sweep / "2"):
+        samples = read_rows(folder / "samples.jsonl")
+        losses.append([x["score"] for x in samples if (x["task"], x["length"]) == key[:2]])
+    ratio = math.exp(np.mean(losses[0]) - np.mean(losses[1]))
+
+    # Those samples lie outside the runs, and seed 1 has no partner.
+    rows = table(sweep / "report-files/differences.csv")
+    rows = {(x["task"], x["length"]): x for x in rows if x["run"] == "encoding=alibi+qdecay"}
+    found = rows["perplexity", "320"]
+    assert float(found["difference"]) == pytest.approx(ratio)
+    assert (found["low"], found["seeds"], found["paired by"]) == ("", "1", "seed")
+    first, second = (read_metrics(run)[-1]["validation_loss"] for run in (ours, theirs))
+    assert float(rows["validation_loss", ""]["difference"]) == pytest.approx(first - second)
+
+    runs = [shutil.copytree(x, tmp_path / str(n)) for n, x in enumerate((ours, theirs))]
+    for run, name in zip(runs, "02", strict=True):
+        shutil.copytree(sweep / name, run / "evaluation")
+    group, other = load_groups(runs)
+    found = Baseline(other).difference(group, key, key)
+    expected = [ratio, *np.exp(ttest_rel(*losses).confidence_interval())]
+    assert [found[x] for x in ("score", "low", "high")] == pytest.approx(expected)
+    first, second = (np.array([x["loss"] for x in read_metrics(run)]) for run in runs)
+    assert Baseline(other).curve(group, "loss").values[0] == pytest.approx(first - second)
+
+    # Other samples, and other batches, make no pairs.
+    samples, settings = runs[0] / "evaluation/samples.jsonl", runs[0] / "config.yaml"
+    replace_rows(samples, [x | {"prompt": "another"} for x in read_rows(samples)])
+    settings.write_text(settings.read_text().replace("global_batch: 4", "global_batch: 8"))
+    group, other = load_groups(runs)
+    assert Baseline(other).difference(group, key, key) is None
+    assert Baseline(other).curve(group, "loss") is None
+
+
+def test_the_baseline_is_rope_unless_that_has_no_scores(sweep, tmp_path):
+    runs = [next(sweep.glob("sweep/*seed=0")), sweep / "sweep" / "never evaluated"]
+    assert choose_baseline(load_groups(runs), None).runs[0].folder == runs[0]
+    runs[1] = shutil.copytree(runs[1], tmp_path / "rope")
+    shutil.copy(runs[0] / "evaluations.jsonl", runs[1])
+    assert choose_baseline(load_groups(runs), None).name == "rope"
+
+
+def test_seeds_that_start_from_their_own_runs_are_averaged(sweep, tmp_path):
+    for seed in (0, 1):
+        run = shutil.copytree(next(sweep.glob(f"sweep/*seed={seed}")), tmp_path / str(seed))
+        parent = f"init_from: /grid/encoding=rope,seed={seed}"
+        settings = (run / "config.yaml").read_text().replace("init_from: null", parent)
+        (run / "config.yaml").write_text(settings)
+    found = [(x.name, len(x.runs)) for x in load_groups([tmp_path, *sweep.glob("sweep/*seed=0")])]
+    assert found == [("from encoding=rope", 2), ("alibi+qdecay", 1)]
+
+
+def test_a_seed_that_stopped_early_does_not_cut_the_others_curve_short(sweep, tmp_path):
+    runs = [shutil.copytree(x, tmp_path / x.name) for x in sorted(sweep.glob("sweep/*seed=*"))]
+    replace_rows(runs[1] / "metrics.jsonl", read_metrics(runs[1])[:1])
+    (group,) = load_groups(runs)
+    assert group.curve("loss") == {row["step"]: row["loss"] for row in read_metrics(runs[0])}
+
+
+def test_a_long_curve_is_thinned_to_steps_that_were_trained_and_keeps_its_spikes(sweep, tmp_path):
     run = shutil.copytree(sweep / "sweep" / "never evaluated", tmp_path / "run")
     settings = (run / "config.yaml").read_text().replace("  steps: 3\n", "  steps: 1201\n")
     (run / "config.yaml").write_text(settings)
-    rows = [{"step": n, "loss": n} | ({} if n % 500 else {"rare": n}) for n in range(1, 1202)]
-    (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    rows = [{"step": n, "loss": {500: 9000, 800: None}.get(n, n)} for n in range(1, 1202)]
+    for row in rows[499::500]:
+        row["validation_loss"] = row["step"]
+    for row in rows[-100:]:
+        row |= {f"gates/layer_1/head_{n}/off": row["step"] + n for n in range(2)}
+        row |= {"pairs/layer_0": 1, "pairs/layer_1": 0.5}
+    replace_rows(run / "metrics.jsonl", rows)
     (group,) = load_groups([run])
     assert list(group.curve("loss").items())[-2:] == [(1200, 1199), (1201, 1201)]
-    assert group.curve("rare") == {500: 500, 1000: 1000}
+    assert (group.curve("loss")[801], group.curve("pairs")[1201]) == (800, 0.75)
+    assert group.curve("validation_loss") == {500: 500, 1000: 1000}
+    assert group.curve("gates/off")[1200] == 1199.5
+    heads = group.whole("heads/off")
+    assert heads.steps[-2] == 1200
+    np.testing.assert_equal(heads.values[0, -2], [[math.nan] * 2, [1199, 1200]])
+    extremes = group.whole("loss").extremes()
+    assert (extremes[500], len(extremes) < 820) == (9000, True)
+    assert group.whole("validation_loss").extremes() == {}
 
 
 def test_results_reach_the_runs_own_mlflow_once(sweep, texts, tmp_path, monkeypatch):
@@ -105,10 +237,13 @@ def test_in_a_browser_text_stays_text_and_the_page_stands_alone(sweep, tmp_path)
         pytest.skip("needs Chromium")
     # Without its policy, so that the escaping is tested and not the second line of defence.
     page = re.sub('<meta http-equiv="Content-Sec.*', "", (sweep / "report.html").read_text())
-    count = (
-        "document.body.dataset.broken = [...document.images].filter(x => !x.naturalWidth).length"
+    probe = (
+        "document.body.dataset.broken = [...document.images].filter(x => !x.naturalWidth).length;"
+        "document.querySelectorAll('details').forEach(x => x.open = true);"
+        "document.body.style.width = '328px';"  # a phone's, which is below any window's
+        "document.body.dataset.overflow = document.body.scrollWidth - document.body.clientWidth"
     )
-    (tmp_path / "alone.html").write_text(f"{page}<script>onload = () => {count}</script>")
+    (tmp_path / "alone.html").write_text(f"{page}<script>onload = () => {{{probe}}}</script>")
     line = [
         browser,
         "--headless",
@@ -120,7 +255,7 @@ def test_in_a_browser_text_stays_text_and_the_page_stands_alone(sweep, tmp_path)
     line += [f"--screenshot={tmp_path}/page.png", (tmp_path / "alone.html").as_uri()]
     dom = subprocess.run(line, capture_output=True, text=True, check=True, timeout=120).stdout
     assert "<title>Long-context report</title>" in dom
-    assert 'data-broken="0"' in dom
+    assert 'data-broken="0" data-overflow="0"' in dom
     assert dom.count("<img alt=") > 15
     text = html.unescape(re.sub("<[^>]*>", "", dom))
     assert HOSTILE in text

@@ -1,0 +1,101 @@
+"""The opening section: each run's main scores, and their differences from the baseline's."""
+
+from collections.abc import Iterator, Sequence
+
+from pretrain.evaluation.formatting import with_interval
+from pretrain.evaluation.intervals import Estimate, over_seeds
+
+from .figures import tokens
+from .page import MISSING, Page
+from .paired import Baseline
+from .results import (
+    difference_text,
+    entries_of,
+    entry_name,
+    keys_of,
+    score_text,
+    scored_tasks,
+    signed_text,
+)
+from .runs import Group, Key
+
+
+def comparison(page: Page, groups: Sequence[Group], baseline: Baseline) -> None:
+    tasks = scored_tasks(groups)
+    keys = [key for key in keys_of(groups) if key[0] in tasks]
+    entries = entries_of(groups, keys)
+    page.section("Comparison" if len(entries) > 1 else "Summary")
+    columns = [(task, _main_length(groups, keys, task)) for task in tasks]
+    header = ["", *(f"{x} at {tokens(n)}" if n else x for x, n in columns), "validation loss"]
+    scores, differences, seen = [], [], set()
+    for group, decoder in entries:
+        name, own = entry_name(group, decoder, entries), [(*x, decoder) for x in columns]
+        scores.append([name, *(score_text(group, x) if x in keys else "" for x in own), ""])
+        differences.append([name, *(difference_text(baseline, group, x, keys) for x in own), ""])
+        if group.label not in seen:  # the loss does not depend on the decoder
+            seen.add(group.label)
+            scores[-1][-1] = _validation_loss(group)
+            if group is not baseline.group and (loss := baseline.last_loss(group)):
+                differences[-1][-1] = signed_text(loss, group)
+    page.table(header, scores)
+    if any(any(row[1:]) for row in differences):
+        page.heading(f"Paired differences from {baseline.group.name}")
+        page.table(header, differences)
+        page.note(
+            "Each run is paired with the baseline's of the same seed, and each sample with the "
+            "same sample. Perplexities are ratios. Where there is no such pair, a cell is blank."
+        )
+    for text in _notes(groups, tasks):
+        page.note(text)
+    header = ["run", "task", "length", "decoder", "baseline", "baseline decoder"]
+    header += ["difference", "low", "high", "seeds", "paired by"]
+    page.csv("differences", header, list(_differences(groups, baseline, keys)))
+
+
+def _main_length(groups: Sequence[Group], keys: list[Key], task: str) -> int | None:
+    """The longest of those at which the most runs have a score."""
+    scored = {(key[1], x.label) for key in keys if key[0] == task for x in groups if x.rows(key)}
+    lengths = [length for length, _ in scored]
+    return max(lengths, key=lambda n: (lengths.count(n), n or 0))
+
+
+def _notes(groups: Sequence[Group], tasks: list[str]) -> Iterator[str]:
+    runs = [run for group in groups for run in group.runs]
+    if len(runs) > len(groups):
+        yield (
+            "Runs that differ only in their seed are averaged. Brackets and bands are 95% "
+            "intervals: over the samples, or over the seeds where that is wider."
+        )
+    elif tasks:
+        yield "Brackets and bands are 95% intervals over the samples, not over seeds."
+    results = [row for run in runs for row in run.results.values()]
+    if not results:
+        yield "Nothing has been evaluated yet: `pretrain eval RUN` adds scores to this page."
+    scored = {row["task"] for row in results if row["score"] is not None}
+    reasons = {row["task"]: row["missing"] for row in reversed(results) if "missing" in row}
+    yield from (f"{x} has no score: {reasons[x]}." for x in sorted(reasons.keys() - scored))
+    for group in groups:
+        for run in (run for run in group.runs if run.is_unfinished):
+            steps = f"{run.last_step:,} of {run.settings['train.steps']:,} steps"
+            left_out = ", so the losses and curves leave it out" * (
+                len(group.drawn) < len(group.runs)
+            )
+            yield f"Take care: {run.name} has trained {steps}{left_out}."
+
+
+def _differences(groups: Sequence[Group], baseline: Baseline, keys: list[Key]) -> Iterator[list]:
+    label = baseline.group.label
+    for group in groups:
+        if group is not baseline.group and (loss := baseline.last_loss(group)):
+            yield [group.label, "validation_loss", None, None, label, None, *loss.values()]
+        for key in keys:
+            against = baseline.key_for(group, key, keys)
+            if against and (found := baseline.difference(group, key, against)):
+                yield [group.label, *key, label, against[2], *found.values()]
+
+
+def _validation_loss(group: Group) -> str:
+    if not (curve := group.whole("validation_loss")):
+        return MISSING
+    losses = [Estimate(float(x), None, None) for x in curve.values[:, -1]]
+    return with_interval(over_seeds(losses, 0)._asdict())

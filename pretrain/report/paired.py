@@ -1,0 +1,133 @@
+"""Differences from a baseline. A seed's runs share their batches, and all share their samples."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from pretrain.config.task_names import HARNESS
+from pretrain.evaluation.intervals import Estimate, over_seeds, paired_gain
+from pretrain.evaluation.store import RESULTS, SETTINGS, read_samples
+from pretrain.runs.evaluations import basis_of, variant
+from pretrain.runs.rows import Row, read_rows
+
+from .curves import Curve, joined
+from .runs import Group, Key, RunResults, kind_of
+
+_Samples = dict[tuple[int, int], float]  # scores, by the sample's number and a hash of its text
+_BATCHES = ("data.", "train.seq_len", "train.global_batch", "init_from", "init.data_", "--change")
+_SAME_RESULT = ("step", "task", "length", "score", "basis")
+
+
+class Baseline:
+    """The group that the others are compared with."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self._results = functools.cache(_results_inside)
+        self._samples = functools.cache(_samples_in)
+
+    def key_for(self, group: Group, key: Key, keys: Sequence[Key]) -> Key | None:
+        """What to compare a group's result with: the same task and length, decoded most plainly."""
+        decoders = (x[2] for x in keys if x[0] == key[0] and self.group.rows(x))
+        plainest = min(decoders, key=lambda x: (not x.startswith("greedy"), x), default="greedy")
+        against = key[0], key[1], plainest
+        return None if group is self.group and key == against else against
+
+    def difference(self, group: Group, key: Key, against: Key) -> Row | None:
+        """Of perplexities, the ratio. None if no seed has results that can be compared."""
+        kind = kind_of(key[0])
+        most = {"recall": 100, "salience": 1}.get(kind, math.inf)
+        gains, by_sample = [], True
+        for run, other in _pairs(group.runs, self.group.runs):
+            ours, theirs = run.results.get(key, {}), other.results.get(against, {})
+            if None in (ours.get("score"), theirs.get("score")):
+                continue
+            if basis_of(ours) != basis_of(theirs):
+                continue
+            first, second = self._scores(run, ours), self._scores(other, theirs)
+            if first and second:
+                if both := sorted(first.keys() & second.keys()):
+                    scores = [first[x] for x in both], [second[x] for x in both]
+                    gain = paired_gain(*scores, most)
+                    gains.append(gain if gain.high != math.inf else Estimate(0, None, None))
+            elif _look_alike(run, ours, other, theirs):
+                scale = math.log if kind == "perplexity" else float
+                gains.append(Estimate(scale(ours["score"]) - scale(theirs["score"]), None, None))
+                by_sample = False
+        if not gains:
+            return None
+        estimate = over_seeds(gains, -most, most)
+        if kind == "perplexity":  # a sample's score is a loss
+            estimate = Estimate._make(x if x is None else math.exp(min(x, 700)) for x in estimate)
+        paired_by = "seed and sample" if by_sample else "seed"
+        return estimate._asdict() | {"seeds": len(gains), "paired_by": paired_by}
+
+    def curve(self, group: Group, metric: str) -> Curve | None:
+        """The difference at each step, for the seeds that had the baseline's batches."""
+        found = []
+        for run, other in _pairs(group.drawn, self.group.drawn):
+            if metric not in run.curves or metric not in other.curves:
+                continue
+            if _subset(run, _BATCHES) != _subset(other, _BATCHES):
+                continue
+            if metric == "validation_loss" and run.validated_on != other.validated_on:
+                continue
+            if both := joined([run.curves[metric], other.curves[metric]]):
+                found.append(Curve(both.steps, both.values[:1] - both.values[1:]))
+        return joined(found)
+
+    def last_loss(self, group: Group) -> Row | None:
+        """The difference in validation loss, if both ended at one step."""
+        metric = "validation_loss"
+        curves = self.curve(group, metric), group.whole(metric), self.group.whole(metric)
+        if not curves[0] or len({x and x.steps[-1] for x in curves}) > 1:
+            return None
+        gains = [Estimate(float(x), None, None) for x in curves[0].values[:, -1]]
+        return over_seeds(gains)._asdict() | {"seeds": len(gains), "paired_by": "seed"}
+
+    def _scores(self, run: RunResults, result: Row) -> _Samples:
+        """Empty unless the evaluation that gave `result` lies in the run's folder, or is it."""
+        if not run.folder or kind_of(result["task"]) == HARNESS:  # whose metrics need be no means
+            return {}
+        folder = self._results(run.folder).get(_identity(result))
+        cell = result["task"], result["length"], result["decoder"]
+        return self._samples(folder).get(cell, {}) if folder else {}
+
+
+def _pairs(ours: list[RunResults], theirs: list[RunResults]) -> list[tuple[RunResults, RunResults]]:
+    """A model that is no run has no seed, and goes with each of the other's."""
+    return [(x, y) for x in ours for y in theirs if None in (x.seed, y.seed) or x.seed == y.seed]
+
+
+def _look_alike(run: RunResults, ours: Row, other: RunResults, theirs: Row) -> bool:
+    """Whether two results were measured on the same samples, as far as the results tell."""
+    prompts = {row.get("example", {}).get("prompt") for row in (ours, theirs)}
+    if len(prompts) > 1 or ours.get("samples") != theirs.get("samples"):
+        return False
+    # By default, perplexity is measured on the run's own validation text.
+    return ours["task"] != "perplexity" or _subset(run, ("data.",)) == _subset(other, ("data.",))
+
+
+def _subset(run: RunResults, starts: tuple[str, ...]) -> Row:
+    return {key: value for key, value in run.settings.items() if key.startswith(starts)}
+
+
+def _identity(result: Row) -> tuple[object, ...]:
+    return (*map(result.get, _SAME_RESULT), variant(result))
+
+
+def _results_inside(folder: Path) -> dict[tuple[object, ...], Path]:
+    """The folder of each result."""
+    folders = (*sorted(path.parent for path in folder.glob(f"*/{SETTINGS}")), folder)
+    return {_identity(row): x for x in folders for row in read_rows(x / RESULTS)}
+
+
+def _samples_in(folder: Path) -> dict[tuple[object, ...], _Samples]:
+    cells: dict[tuple[object, ...], _Samples] = defaultdict(dict)
+    for row in read_samples(folder):
+        if row.get("score") is not None:
+            text = hash((row.get("prompt"), *row.get("answers", ())))
+            cells[row["task"], row["length"], row["decoder"]][row["index"], text] = row["score"]
+    return cells
