@@ -7,6 +7,7 @@ from pretrain.cli.arguments import add_config, add_site, add_steering, steering_
 
 if TYPE_CHECKING:
     from pretrain.cluster.submit import Chain, Outcome
+    from pretrain.cluster.sweep_report import SweepReport
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,18 +27,22 @@ def run(options: argparse.Namespace) -> None:
     submit_all([Chain(config, site, steering_of(options))], options.dry_run)
 
 
-def submit_all(chains: list["Chain"], dry_run: bool) -> None:
+def submit_all(chains: list["Chain"], dry_run: bool, report: "SweepReport | None" = None) -> None:
     from pretrain.cluster.stages import check_shared_data
 
     check_shared_data(chain.stages for chain in chains)
+    parts: list[Chain | SweepReport] = [*chains, *filter(None, [report])]
     if dry_run:
-        print_scripts([path for chain in chains for path in chain.write_scripts()])
+        print_scripts([path for part in parts for path in part.write_scripts()])
         return
-    for chain in chains:
-        chain.check()
+    for part in parts:
+        part.check()
     for chain in chains:
         print(chain.config.run_dir)
         print_outcomes(chain.submit(), chain.config.init_from)
+    if report:
+        print(report.folder)
+        print_outcomes([report.submit()])
 
 
 def print_scripts(paths: list[Path]) -> None:

@@ -1,5 +1,4 @@
 import argparse
-import shlex
 
 from pretrain.cli.arguments import add_site, positive
 from pretrain.errors import RankError, UserError
@@ -28,10 +27,10 @@ def run(options: argparse.Namespace) -> None:
     if slurm:
         from pretrain.cli.submit import submit_all
         from pretrain.cluster.submit import Chain
+        from pretrain.cluster.sweep_report import SweepReport
 
-        submit_all([Chain(config, site) for config in configs], options.dry_run)
-        if not options.dry_run:
-            print(f"To compare them afterwards: pretrain report {shlex.quote(str(folder))}")
+        chains = [Chain(config, site) for config in configs]
+        submit_all(chains, options.dry_run, SweepReport(folder, site))
         return
 
     from pretrain.cluster.local import run_here

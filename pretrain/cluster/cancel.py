@@ -4,13 +4,13 @@ from pathlib import Path
 
 from slurm_helpers import commands
 
-from .record import Submission, owner_key, runs_in
+from .record import Submission, job_owners, owner_key
 
 
 def cancel(folder: Path) -> list[commands.Queued]:
     """`folder` is a run or a sweep. A preparation goes on while any other job waits for it."""
     clusters: dict[str | None, list[Path]] = {}
-    for run in runs_in(folder):
+    for run in job_owners(folder):
         clusters.setdefault(Submission.load(run).cluster, []).append(run)
     return [job for cluster, runs in clusters.items() for job in _cancel(runs, cluster)]
 

@@ -69,3 +69,9 @@ def runs_in(folder: Path) -> list[Path]:
     if not runs:
         raise UserError(f"{folder} has been neither submitted nor trained; give a run's run_dir")
     return runs
+
+
+def job_owners(folder: Path) -> list[Path]:
+    """`runs_in`, and then a sweep's own folder if it has had a job: that of its report."""
+    runs = runs_in(folder)
+    return runs + [folder] * (folder not in runs and bool(Submission.load(folder).stages))

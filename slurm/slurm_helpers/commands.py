@@ -59,9 +59,15 @@ def check(script: str, cluster: str | None) -> bool:
     return True
 
 
-def submit(script: str, after: Sequence[int] = (), secrets: Mapping[str, str] | None = None) -> int:
+def submit(
+    script: str,
+    after: Sequence[int] = (),
+    secrets: Mapping[str, str] | None = None,
+    even_if_failed: bool = False,
+) -> int:
     """Queue a script to run `after` other jobs. `secrets` are variables that no file may hold."""
-    dependency = [f"--dependency=afterok:{':'.join(map(str, after))}"] if after else []
+    kind = "afterany" if even_if_failed else "afterok"
+    dependency = [f"--dependency={kind}:{':'.join(map(str, after))}"] if after else []
     # No retry: a request that timed out may have queued the job.
     answer = _sbatch(script, ["--parsable", *dependency], secrets or {})
     ids = re.findall(r"^(\d+)(?:;.*)?$", answer, re.MULTILINE)  # a site's wrapper may add lines

@@ -16,12 +16,14 @@ from data_prep import tasks
 from pretrain.checkpoint.finding import latest_checkpoint
 from pretrain.cli.main import main
 from pretrain.cluster.record import Submission
+from pretrain.cluster.site import SiteProfile
 from pretrain.cluster.status import run_status
+from pretrain.cluster.sweep_report import SweepReport
 from pretrain.config.files import shipped
 from pretrain.runs.backlog import Request
-from pretrain.runs.folder import read_record
+from pretrain.runs.folder import open_run_folder, read_record
 from pretrain.runs.loading import load_config
-from pretrain.runs.metrics import last_rows, read_metrics
+from pretrain.runs.metrics import append_metrics, last_rows, read_metrics
 from pretrain.runs.planned import read_planned
 from pretrain.runs.rows import read_rows
 from tests.pretrain.small_runs import (
@@ -167,24 +169,54 @@ def test_a_users_error_is_not_retried_and_a_new_submit_goes_on(tmp_path, capsys)
     assert latest_checkpoint(tmp_path / "run") is None
 
 
-def test_a_sweep_shares_its_preparation_and_cancel_spares_what_others_need(texts, tmp_path):
+def test_a_sweep_shares_its_preparation_and_cancel_spares_what_others_need(texts, tmp_path, capsys):
     site = site_with(tmp_path, "cpu:\n  options: [--hold]\n")
     other = slurm(
         "sbatch", "--parsable", "--hold", "--job-name=train-seed=0", "--wrap=true"
     ).strip()
     keys = [f"data.inputs={texts}", f"data.path={tmp_path}/data", f"run_dir={tmp_path}/sweep"]
-    assert main(["sweep", "tiny", *keys, "seed=0,1", site]) == 0
-    first, second = (jobs_of(tmp_path / "sweep" / f"seed={seed}") for seed in (0, 1))
+    sweep, line = tmp_path / "sweep", ["sweep", "tiny", *keys, site]
+    assert main([*line, "seed=0,1"]) == 0
+    first, second = (jobs_of(sweep / f"seed={seed}") for seed in (0, 1))
+    report = jobs_of(sweep)["report"]
+    assert main([*line, "seed=0,1"]) == 0
+    assert jobs_of(sweep) == {"report": report}
+    waits_for = re.findall(r"afterany:(\d+)", shown(report)["Dependency"])
+    assert list(map(int, waits_for)) == [first["report"], second["report"]]
     assert set(first.items()) & set(second.items()) == {("prepare", first["prepare"])}
 
     def queued():
         return set(map(int, slurm("squeue", "-h", "-t", "PD", "-o", "%F").split()))
 
     assert main(["cancel", f"{tmp_path}/sweep/seed=0"]) == 0
-    assert queued() == {*second.values(), int(other)}
+    assert queued() == {*second.values(), report, int(other)}
     assert main(["cancel", f"{tmp_path}/sweep"]) == 0
     assert queued() == {int(other)}
     slurm("scancel", other)
+    capsys.readouterr()
+    assert main(["status", str(sweep)]) == 0
+    assert re.search(rf"{sweep}\nstage.*\nreport +cancelled +{report} ", capsys.readouterr().out)
+
+    # A grid that grows gets a new last job. It runs though none of the others succeeds.
+    assert main([*line, "seed=0,1"]) == 0
+    replaced = jobs_of(sweep)["report"]
+    assert main([*line, "seed=1,2"]) == 0
+    report = jobs_of(sweep)["report"]
+    assert ending(replaced) == ("CANCELLED", 0)
+    assert shown(report)["Dependency"].count("afterany") == 3
+    open_run_folder(read_planned(sweep / "seed=0").config, 0)
+    append_metrics(sweep / "seed=0", {"step": 1, "loss": 5.0})
+    slurm("scontrol", "release", report)
+    slurm("scancel", *{job for run in sweep.glob("seed=*") for job in jobs_of(run).values()})
+    assert ending(report) == ("COMPLETED", 0)
+    page = (sweep / "report.html").read_text()
+    assert "seed=0 has trained 1 of 200 steps" in page
+    assert "not started: seed=1; seed=2" in page
+    capsys.readouterr()
+    assert main(["status", str(sweep), "--json"]) == 0
+    lines = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [x["sweep_report"]["state"] for x in lines] == ["done"] * 3
+    assert SweepReport(sweep, SiteProfile()).submit().action == "done"
 
 
 def test_a_run_waits_for_the_one_in_its_init_from(texts, tmp_path, capsys):
