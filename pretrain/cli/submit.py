@@ -31,12 +31,14 @@ def submit_all(chains: list["Chain"], dry_run: bool, report: "SweepReport | None
     from pretrain.cluster.stages import check_shared_data
 
     check_shared_data(chain.stages for chain in chains)
-    parts: list[Chain | SweepReport] = [*chains, *filter(None, [report])]
+    if report and not dry_run:
+        report.check()
     if dry_run:
-        print_scripts([path for part in parts for path in part.write_scripts()])
+        scripts = [path for chain in chains for path in chain.write_scripts()]
+        print_scripts(scripts + (report.write_scripts() if report else []))
         return
-    for part in parts:
-        part.check()
+    for chain in chains:
+        chain.check()
     for chain in chains:
         print(chain.config.run_dir)
         print_outcomes(chain.submit(), chain.config.init_from)

@@ -42,17 +42,17 @@ class SweepReport:
         with locked(self._files):
             runs, queue = runs_in(self.folder), commands.queue(self._cluster)
             keys = tuple(map(owner_key, runs))
-            jobs = [job for job in queue if job.name.endswith(keys)]
-            last = {job.id for job in jobs}.difference(*(job.waits_for for job in jobs))
+            # All of them: a chain's last job is cancelled at one failure, while others still run.
+            jobs = {job.id for job in queue if job.name.endswith(keys)}
             older = [job for job in queue if job.name == self._job.name]
             for job in older:
-                if job.state == "PENDING" and last <= job.waits_for:
+                if job.state == "PENDING" and jobs <= job.waits_for:
                     return Outcome(_LABEL, "already queued", job.id, self._job.log(job.id))
             if not jobs and not older and self._is_current(runs):
                 return Outcome(_LABEL, "done")
             commands.cancel([job.id for job in older], self._cluster)
             self.write_scripts()
-            job_id = commands.submit(render(self._job), sorted(last), even_if_failed=True)
+            job_id = commands.submit(render(self._job), sorted(jobs), even_if_failed=True)
             # Only its journal tells that it is done: the page may be an earlier job's.
             entry = Entry(label=_LABEL, name=self._job.name, output=self._files / "never")
             entry.job_id, entry.files = job_id, self._job.files

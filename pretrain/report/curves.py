@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
+from pretrain.errors import UserError
 from pretrain.runs.rows import Row, read_rows
 
 _POINTS = 400  # of a thinned curve
@@ -71,9 +72,11 @@ def read_curves(path: Path, steps: int) -> tuple[dict[str, Curve], int]:
             series[name][1].append(value)
 
     for row in read_rows(path, _loads):
-        if type(row.get("step")) is not int:
+        if "step" not in row:
             continue
-        step, (pairs, gates) = row["step"], layout_of(tuple(row))
+        if type(row["step"]) not in (int, float) or not 0 <= row["step"] < 2**63:
+            raise UserError(f"{path}: {row['step']!r:.40} is not a step; remove that line")
+        step, (pairs, gates) = int(row["step"]), layout_of(tuple(row))
         for name in _KEPT:
             add(name, row.get(name))
         if pairs:

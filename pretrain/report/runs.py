@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -207,7 +206,9 @@ def _load_run(folder: Path) -> RunResults:
             for x, then in itertools.pairwise(phases)
         ]
     if parent := settings["init_from"]:  # in a sweep, each seed may start from a run of its own
-        settings["init_from"] = re.sub(rf"[/,]seed={settings['seed']}(?=,|$)", "", parent)
+        place, _, name = parent.rpartition("/")
+        parts = [x for x in name.split(",") if x != f"seed={settings['seed']}"]
+        settings["init_from"] = f"{place}/{','.join(parts)}".rstrip("/")
     curves, last_step = read_curves(folder / METRICS, settings["train.steps"])
     history = _history(folder / EVALUATIONS)
     validated_on = flattened(record).get("validation.sequences")

@@ -182,7 +182,7 @@ def test_a_sweep_shares_its_preparation_and_cancel_spares_what_others_need(texts
     assert main([*line, "seed=0,1"]) == 0
     assert jobs_of(sweep) == {"report": report}
     waits_for = re.findall(r"afterany:(\d+)", shown(report)["Dependency"])
-    assert list(map(int, waits_for)) == [first["report"], second["report"]]
+    assert set(map(int, waits_for)) == {*first.values(), *second.values()} - {first["prepare"]}
     assert set(first.items()) & set(second.items()) == {("prepare", first["prepare"])}
 
     def queued():
@@ -203,7 +203,7 @@ def test_a_sweep_shares_its_preparation_and_cancel_spares_what_others_need(texts
     assert main([*line, "seed=1,2"]) == 0
     report = jobs_of(sweep)["report"]
     assert ending(replaced) == ("CANCELLED", 0)
-    assert shown(report)["Dependency"].count("afterany") == 3
+    assert shown(report)["Dependency"].count("afterany") == 3 * len(waits_for) / 2
     open_run_folder(read_planned(sweep / "seed=0").config, 0)
     append_metrics(sweep / "seed=0", {"step": 1, "loss": 5.0})
     slurm("scontrol", "release", report)
