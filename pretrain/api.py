@@ -101,9 +101,12 @@ def evaluate(
     return list(read_rows(Path(out) / RESULTS))
 
 
-def write_report(runs: _Path | Sequence[_Path], *, out: _Path = "report.html") -> Path:
+def write_report(
+    runs: _Path | Sequence[_Path], *, out: _Path = "report.html", baseline: _Path | None = None
+) -> Path:
     """Write one page that compares runs, as `pretrain report`, and return it."""
-    call(["report", *_flags({"out": _path(out)}), "--", *map(_path, _several(runs))])
+    flags = _flags({"out": _path(out), "baseline": baseline and _path(baseline)})
+    call(["report", *flags, "--", *map(_path, _several(runs))])
     return Path(_path(out)).absolute()
 
 

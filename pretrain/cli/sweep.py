@@ -1,5 +1,4 @@
 import argparse
-import shlex
 
 from pretrain.cli.arguments import add_site, positive
 from pretrain.errors import RankError, UserError
@@ -29,12 +28,11 @@ def run(options: argparse.Namespace) -> None:
         from pretrain.cli.submit import submit_all
         from pretrain.cluster.parent import expecting_parents
         from pretrain.cluster.submit import Chain
+        from pretrain.cluster.sweep_report import SweepReport
 
         with expecting_parents(configs):
             chains = [Chain(config, site, others=others) for config, *others in by_run(configs)]
-        submit_all(chains, options.dry_run)
-        if not options.dry_run:
-            print(f"To compare them afterwards: pretrain report {shlex.quote(str(folder))}")
+        submit_all(chains, options.dry_run, SweepReport(folder, site))
         return
 
     from pretrain.cluster.local import run_here
