@@ -32,6 +32,7 @@ def test_doctor_names_each_fault_and_its_remedy(data, tmp_path, monkeypatch):
         assert "start the server" in failure(config, "tracking")
     assert "train-000000.tar fails its checksum; copy or prepare" in failure(config, "data")
 
+    config = small_config(data, tmp_path / "run")
     config.train.steps, config.checkpoint.milestone_every = 10**12, 1
     assert "make room" in failure(config, "run")
 

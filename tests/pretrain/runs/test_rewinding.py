@@ -175,6 +175,6 @@ def test_submit_queues_a_finished_run_again(spiked):
     line = ["submit", f"{spiked.folder}/config.yaml", f"run_dir={spiked.folder}", "--dry-run"]
     assert main([*line, "--rewind", "2", SKIP]) == 0
     scripts = {x.stem: x.read_text() for x in spiked.folder.glob("slurm/*.sbatch")}
-    assert "train config.yaml --rewind=2\n" in scripts["train"]
+    assert "train config.yaml --rewind=2 &\n" in scripts["train"]
     assert "export" in scripts
     assert kept(spiked.folder)[-1] == "step-00000006"

@@ -167,5 +167,5 @@ def test_submit_prepares_a_new_source_for_a_change(told, texts, tmp_path, capsys
     assert main(line) == 2
     assert "add --change" in capsys.readouterr().err
     assert main([*line, "--change"]) == 0
-    assert "train config.yaml --change\n" in (run / "slurm/train.sbatch").read_text()
+    assert "train config.yaml --change &\n" in (run / "slurm/train.sbatch").read_text()
     assert (run / "slurm/prepare-new.sbatch").exists()
