@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from pretrain.cluster.site import load_site
     from pretrain.cluster.sweep import by_run, expand
+    from pretrain.runs.folder import IDENTITY
 
     slurm, site = options.slurm or options.site or options.dry_run, load_site(options.site)
     if slurm and options.jobs > 1:
@@ -38,10 +39,10 @@ def run(options: argparse.Namespace) -> None:
     from pretrain.cluster.local import run_here
 
     failed, runs = run_here(configs, options.jobs), [x[0].run_dir for x in by_run(configs)]
-    if finished := [run for run in runs if run not in failed]:
+    if begun := [run for run in runs if (run / IDENTITY).exists()]:
         from pretrain.report.report import write_report
 
-        write_report(finished, folder / "report.html")
+        write_report(begun, folder / "report.html")
     if failed:
         raise RankError(f"{len(failed)} of {len(runs)} runs failed: {', '.join(map(str, failed))}")
     print(f"All {len(runs)} runs are finished. They are compared in {folder}/report.html.")

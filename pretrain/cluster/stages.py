@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from data_prep.dataset import Dataset
 from data_prep.errors import DataError
@@ -20,8 +20,10 @@ from pretrain.data.downloads import staged_tasks
 from pretrain.errors import UserError
 from pretrain.evaluation.store import RESULTS
 from pretrain.runs.backlog import due_steps
+from pretrain.runs.evaluations import EVALUATIONS
 from pretrain.runs.folder import check_run_folder
 from pretrain.runs.rewinding import rewind_target
+from pretrain.runs.rows import read_rows
 from pretrain.training.evaluation_check import check_suits_model
 
 from .freezing import CONFIG, freeze_tasks
@@ -158,8 +160,9 @@ def scoring_stages(
 
 def _evaluate(cells: list[Config], site: SiteProfile, step: int, trained: bool) -> list[Stage]:
     run, stages, lasts = cells[0].run_dir, list[Stage](), dict[Path, Stage]()
-    for config in cells:
-        work = evaluation_of(config, step)
+    works = [evaluation_of(config, step) for config in cells]
+    superseded = _superseded(run, [work.out / RESULTS for work in works])
+    for config, work in zip(cells, works, strict=True):
         check_suits_model(config)
         check_evaluation_inputs(work.evaluation)
         staged = staged_tasks(work.evaluation, config.staging_dir)
@@ -173,6 +176,7 @@ def _evaluate(cells: list[Config], site: SiteProfile, step: int, trained: bool) 
         if (results := work.out / RESULTS) in lasts:
             continue
         done = trained and results.exists() and not (config.evaluation.every and due_steps(run))
+        done = done and results not in superseded
         suffix = f"_{len(lasts) + 1}" if lasts else ""
         stages += scoring_stages(work, run, site, done, ("export",), suffix)
         lasts[results] = stages[-1]
@@ -182,6 +186,22 @@ def _evaluate(cells: list[Config], site: SiteProfile, step: int, trained: bool) 
     )
     arguments, after = ["report", str(run), f"--out={report}"], (x.label for x in lasts.values())
     return [*stages, Stage("report", arguments, report, done, run, tuple(after))]
+
+
+def _superseded(run: Path, files: list[Path]) -> set[Path]:
+    """Results that the report would not show, since the run has later ones on another text."""
+
+    def bases(path: Path) -> list[tuple[Any, ...]]:
+        return [(row.get("step"), row.get("task"), row.get("basis")) for row in read_rows(path)]
+
+    shown = {(step, task): basis for step, task, basis in bases(run / EVALUATIONS)}
+    ours = {path: bases(path) for path in files}
+    wanted = set().union(*ours.values())
+    return {
+        path
+        for path, rows in ours.items()
+        if any((step, task, shown.get((step, task), own)) not in wanted for step, task, own in rows)
+    }
 
 
 def _check_no_secret(name: str) -> None:

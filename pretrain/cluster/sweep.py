@@ -51,6 +51,13 @@ def expand(
         config = load_config(source, keys, min(existing, default=None))
         if run in existing and (key := _first_change(existing[run], essentials(config.record()))):
             raise UserError(f"{run} was trained with another {key}; give the sweep another run_dir")
+        for key in _UNTRAINED if run in existing else ():
+            if existing[run][key] != essentials(config.record())[key]:
+                print(
+                    f"warning: {run} began with another {key}, and what is finished keeps it; "
+                    f"to score it with this one, set evaluation.{key.partition('.')[2]}",
+                    file=sys.stderr,
+                )
         return config
 
     common, given = set(points[0]).intersection(*points), {"seed", *map(_key, overrides)}

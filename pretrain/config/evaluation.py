@@ -98,7 +98,10 @@ class EvaluationConfig(Sampling):
         if self.gpu is not None and not self.every:
             raise ValueError("evaluation.gpu is only for evaluation.every; give both, or neither")
         if bool(self.rope_scaling) != bool(self.rope_factor):
-            raise ValueError("a RoPE scaling and its factor go together; give both, or neither")
+            raise ValueError(
+                "a RoPE scaling and its factor go together; give both, or neither, in each of a "
+                "sweep's cells too"
+            )
         paths: dict[str, Path] = {}
         for own in filter(None, map(own_task, self.tasks)):
             if paths.setdefault(own.path.name, own.path).absolute() != own.path.absolute():

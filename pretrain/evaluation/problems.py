@@ -86,7 +86,10 @@ class PromptBuilder:
         filled = self._count(0, self._size)
         self._unit = max(1, filled - shortest) / max(1, self._size - task.least)
         if high >= 2 * length and filled < 0.9 * self._room:
-            raise ImpossibleError(f"the data of {name} fills only {filled:,} of {length:,} tokens")
+            raise ImpossibleError(
+                f"the data of {name} fills only {filled:,} of {length:,} tokens; give it more, or "
+                "in a task of your own make the problem grow with `size`"
+            )
 
     def build(self, index: int) -> Example:
         """A problem that cannot be made short enough gives way to another."""

@@ -41,7 +41,7 @@ def load_task(path: Path, name: str) -> RecallTask:
             raise UserError(f"{where}.score gave {value!r}; return a number from 0 to 100")
         return float(value)
 
-    first, second = (make(random.Random(0), task.least_size + 10) for _ in range(2))
+    first, second = (make(random.Random(0), task.least_size + 1) for _ in range(2))
     if first != second:
         raise UserError(f"{where}.problem gave two problems for one seed; draw only from `rng`")
     score(first.target, first.answers)

@@ -39,7 +39,7 @@ def comparison(page: Page, groups: Sequence[Group], baseline: Baseline) -> None:
                 differences[-1][-1] = signed_text(loss, group)
     page.table(header, scores)
     if any(any(row[1:]) for row in differences):
-        page.heading(f"Paired differences from {baseline.group.name}")
+        page.heading(f"Paired differences from {baseline.name_in(keys)}")
         page.table(header, differences)
         page.note(
             "Each run is paired with the baseline's of the same seed, and each sample with the "

@@ -35,8 +35,8 @@ def names_of(experiments: Sequence[dict[str, Any]]) -> list[str]:
     for number, (key, values) in enumerate(columns.items()):
         usual = _usual(key, values)
         longer = [
-            before + [_part(key, value, values)] * (value != usual)
-            for before, value in zip(parts, values, strict=True)
+            before + [_part(key, value, values)] * (value != usual and _is_read(key, settings))
+            for before, value, settings in zip(parts, values, experiments, strict=True)
         ]
         if number < _ALWAYS_NAMED or len(set(map(tuple, longer))) > len(set(map(tuple, parts))):
             parts = longer
@@ -49,6 +49,12 @@ def _stated(settings: dict[str, Any]) -> dict[str, Any]:
     if stated["model.gape.span"] == stated["train.seq_len"]:
         stated["model.gape.span"] = None
     return {k: v for k, v in stated.items() if k not in ("seed", "model.layer_encodings")}
+
+
+def _is_read(key: str, settings: dict[str, Any]) -> bool:
+    """A gate's settings mean nothing to a run without that gate."""
+    gates = (x for x in ("gape", "qdecay") if key.startswith(f"model.{x}."))
+    return all(gate in encoding_of(settings) for gate in gates)
 
 
 def _usual(key: str, values: list[str]) -> str | None:

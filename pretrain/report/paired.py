@@ -28,11 +28,16 @@ class Baseline:
         self._results = functools.cache(_results_inside)
         self._samples = functools.cache(_samples_in)
 
+    def name_in(self, keys: Sequence[Key]) -> str:
+        """With its decoder, where it has several."""
+        decoders = {x[2] for x in keys if self.group.rows(x)}
+        suffix = f", {min(decoders, key=_plainness)}" if len(decoders) > 1 else ""
+        return self.group.name + suffix
+
     def key_for(self, group: Group, key: Key, keys: Sequence[Key]) -> Key | None:
         """What to compare a group's result with: the same task and length, decoded most plainly."""
         decoders = (x[2] for x in keys if x[0] == key[0] and self.group.rows(x))
-        plainest = min(decoders, key=lambda x: (not x.startswith("greedy"), x), default="greedy")
-        against = key[0], key[1], plainest
+        against = key[0], key[1], min(decoders, key=_plainness, default="greedy")
         return None if group is self.group and key == against else against
 
     def difference(self, group: Group, key: Key, against: Key) -> Row | None:
@@ -94,6 +99,10 @@ class Baseline:
         folder = self._results(run.folder).get(_identity(result))
         cell = result["task"], result["length"], result["decoder"]
         return self._samples(folder).get(cell, {}) if folder else {}
+
+
+def _plainness(decoder: str) -> tuple[bool, str]:
+    return not decoder.startswith("greedy"), decoder.replace(" scale none", "")
 
 
 def _pairs(ours: list[RunResults], theirs: list[RunResults]) -> list[tuple[RunResults, RunResults]]:

@@ -132,7 +132,7 @@ def _task(
         )
     table(score_text)
     kind = "ratios to" if task == "perplexity" else "differences from"
-    with page.folded(f"Paired {kind} {baseline.group.name}", is_open=True):
+    with page.folded(f"Paired {kind} {baseline.name_in(keys)}", is_open=True):
         table(lambda group, key: difference_text(baseline, group, key, keys))
 
     every = [row for group in groups for row in _rows(group, keys)]

@@ -7,7 +7,7 @@ from pretrain.cluster.sweep import by_run, expand
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
 from pretrain.errors import UserError
 from pretrain.runs.metrics import read_metrics
-from pretrain.runs.rows import read_rows
+from pretrain.runs.rows import append_rows, read_rows
 from tests.pretrain.small_runs import SMALL
 from tests.test_docs import example
 
@@ -31,7 +31,7 @@ def test_the_configs_grids_multiply_the_command_lines(tmp_path):
         names(f"{tmp_path}/my.yaml", ["train.lr=1,fast"])
 
 
-@pytest.mark.parametrize("preset", ["study", "study-360m"])
+@pytest.mark.parametrize("preset", ["study", "study-full", "study-360m"])
 def test_the_study_has_the_ten_encodings_and_no_seed_that_chose_the_defaults(preset, tmp_path):
     study, tuning = (
         expand(name, [f"run_dir={tmp_path}"], on_one_machine=True)[1]
@@ -43,12 +43,17 @@ def test_the_study_has_the_ten_encodings_and_no_seed_that_chose_the_defaults(pre
     assert {config.seed for config in study}.isdisjoint(config.seed for config in tuning)
     assert study[0].evaluation.seed != tuning[0].evaluation.seed
     from_nothing = [x for x in study if not x.init_from]
-    assert len(by_run(study)) == {"study": 39, "study-360m": 27}[preset]
+    assert len(by_run(study)) == (39 if preset == "study-full" else 27)
     assert all((x.data, x.train) == (study[0].data, study[0].train) for x in from_nothing)
 
 
+@pytest.mark.parametrize(("key", "runs"), [("model.encoding=rope", 4), ("model.layers=3", 13)])
+def test_the_study_takes_other_models(tmp_path, key, runs):
+    assert len(expand("study", [f"run_dir={tmp_path}", key, "seed=0"], True)[1]) == runs
+
+
 def test_the_studys_retrofit_starts_from_the_rope_of_its_seed(tmp_path, capsys):
-    cells = expand("study", [f"run_dir={tmp_path}", "seed=2"], on_one_machine=True)[1]
+    cells = expand("study-full", [f"run_dir={tmp_path}", "seed=2"], on_one_machine=True)[1]
     retrofits = {(x.seed, x.init_from.name, x.model.gape.strength) for x in cells if x.init_from}
     assert retrofits == {(2, "encoding=rope", 0.001)}
     assert len(by_run(cells)) == 15
@@ -112,6 +117,11 @@ def test_a_run_is_trained_and_exported_once_and_another_starts_from_it(
     assert main(line) == 0
     assert capsys.readouterr().out.count("finished already") == 2
 
+    own = list(read_rows(rope / "evaluations.jsonl"))[-1]
+    append_rows(rope / "evaluations.jsonl", [own | {"basis": "another version of the task"}])
+    assert main(line) == 0
+    assert list(read_rows(rope / "evaluations.jsonl"))[-1]["basis"] == own["basis"]
+
 
 def test_train_says_what_prepares_a_configs_inputs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -158,6 +168,9 @@ def test_a_local_sweep(texts, tmp_path, capsys, monkeypatch):
     assert "clip" not in older
     (runs[0] / "config.yaml").write_text(older)  # as if a later release had added those keys
     assert names("tiny", keys) == [run.name for run in runs]
+    assert "warning" not in capsys.readouterr().err
+    names("tiny", [*keys, "model.length_scale=length"])
+    assert "set evaluation.length_scale" in capsys.readouterr().err
     with pytest.raises(UserError, match=r"trained with another train\.clip"):
         names("tiny", [*keys, "train.clip=2"])
     assert main(["status", f"{tmp_path}/grid"]) == 0

@@ -17,7 +17,7 @@ from data_prep.prepare import prepare
 from pretrain.cli.main import main
 from pretrain.config.run import essentials
 from pretrain.report.names import names_of
-from pretrain.report.paired import Baseline
+from pretrain.report.paired import Baseline, _plainness
 from pretrain.report.report import choose_baseline
 from pretrain.report.runs import load_groups
 from pretrain.runs.loading import load_config
@@ -113,6 +113,11 @@ def test_it_opens_on_the_comparison_and_has_no_empty_section(sweep, tmp_path, ca
             "model.encoding=p-rope train.lr=1": "p-rope, lr=1.0",
             "model.layer_encodings=[rope,nope]": "rope,nope",
         },
+        {
+            "": "rope",
+            "model.encoding=alibi": "alibi",
+            "model.encoding=rope+gape model.gape.strength=3": "rope+gape, gape.strength=3.0",
+        },
         {"data.path=/a/web": "data.path=web", "data.path=/a/code": "data.path=code"},
         {"data.path=/a/web": "data.path=/a/web", "data.path=/b/web": "data.path=/b/web"},
     ],
@@ -156,6 +161,11 @@ def test_differences_are_paired_by_seed_and_by_sample(sweep, tmp_path):
     group, other = load_groups(runs)
     assert Baseline(other).difference(group, key, key) is None
     assert Baseline(other).curve(group, "loss") is None
+
+
+def test_the_baselines_scale_is_the_one_that_is_off():
+    decoders = ["greedy scale length", "greedy scale none", "greedy scale none yarn x4", "pcd"]
+    assert min(decoders, key=_plainness) == "greedy scale none"
 
 
 def test_the_baseline_is_rope_unless_that_has_no_scores(sweep, tmp_path):
