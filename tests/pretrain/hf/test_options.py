@@ -88,6 +88,7 @@ def test_inductor_keeps_the_length_scale_of_a_query_with_its_decay_off():
 
 def test_transformers_trainer_evaluates_it(tmp_path):
     model, tokens = build("fox+qdecay"), torch.arange(9)
+    labels = tokens.where(tokens > 0, -100)  # Trainer 4.57 would count the first as a target
     arguments = TrainingArguments(tmp_path, report_to=[], use_cpu=True)
-    found = Trainer(model, arguments).evaluate([{"input_ids": tokens, "labels": tokens}])
-    assert found["eval_loss"] == pytest.approx(model(tokens[None], labels=tokens[None]).loss.item())
+    found = Trainer(model, arguments).evaluate([{"input_ids": tokens, "labels": labels}])
+    assert found["eval_loss"] == pytest.approx(model(tokens[None], labels=labels[None]).loss.item())
