@@ -187,7 +187,11 @@ def _manifest_checksum(fields: dict[str, Any]) -> int:
 
 
 def file_checksum(path: Path) -> int:
-    return zlib.crc32(path.read_bytes())
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 22):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
 
 
 def holds_pieces(name: str) -> bool:

@@ -6,11 +6,10 @@ import json
 import os
 import shutil
 import sys
-import zlib
 from pathlib import Path
 
 from pretrain.checkpoint.finding import checkpoint_path
-from pretrain.checkpoint.format import MANIFEST, Checkpoint
+from pretrain.checkpoint.format import MANIFEST, Checkpoint, file_checksum
 from pretrain.errors import UserError
 from pretrain.runs.backlog import EXPORT_CACHE
 
@@ -75,24 +74,16 @@ def _link(source: Path, target: Path) -> None:
 
 
 def _seal(folder: Path) -> None:
-    checksums = {path.name: _checksum(path) for path in folder.iterdir()}
+    checksums = {path.name: file_checksum(path) for path in folder.iterdir()}
     (folder / _CHECKSUMS).write_text(json.dumps(checksums, indent=2) + "\n")
 
 
 def _is_whole(folder: Path) -> bool:
     try:
         stored = json.loads((folder / _CHECKSUMS).read_bytes())
-        return bool(stored) and all(_checksum(folder / name) == x for name, x in stored.items())
+        return bool(stored) and all(file_checksum(folder / name) == x for name, x in stored.items())
     except (OSError, ValueError, AttributeError):
         return False
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 22):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
