@@ -109,11 +109,10 @@ class Preparation:
             if done := len(own) - len(left):
                 print(f"{done:,} of {len(own):,} tasks are done already.", file=sys.stderr)
             settings = (self.tokenizer, self.text_key, self.skip_bad)
-            threads = (max(1, round(workers * task.size / (remaining or 1))) for task, _ in left)
-            jobs = [
-                partial(run_task, task, path, *settings, count)
-                for (task, path), count in zip(left, threads, strict=True)
-            ]
+            jobs = []
+            for task, path in left:
+                threads = max(1, round(workers * task.size / (remaining or 1)))
+                jobs.append(partial(run_task, task, path, *settings, threads))
             run_jobs(jobs, workers, "tokenize", total, total - remaining)
 
     def finish(self, workers: int | None = None) -> Dataset:

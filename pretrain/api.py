@@ -71,7 +71,8 @@ def export(
 
     `options` are the command's other flags, as in `dtype="bfloat16"`.
     """
-    out, steps = _path(out), None if step is None else ",".join(map(str, _several(step)))
+    out = _path(out)
+    steps = None if step is None else ",".join(map(str, _several(step)))
     call(["export", *_flags(options | {"out": out, "step": steps}), "--", _path(run)])
     return Path(out).absolute()
 
@@ -105,9 +106,10 @@ def write_report(
     runs: _Path | Sequence[_Path], *, out: _Path = "report.html", baseline: _Path | None = None
 ) -> Path:
     """Write one page that compares runs, as `pretrain report`, and return it."""
-    flags = _flags({"out": _path(out), "baseline": baseline and _path(baseline)})
+    out = _path(out)
+    flags = _flags({"out": out, "baseline": baseline and _path(baseline)})
     call(["report", *flags, "--", *map(_path, _several(runs))])
-    return Path(_path(out)).absolute()
+    return Path(out).absolute()
 
 
 def _path(path: _Path) -> str:

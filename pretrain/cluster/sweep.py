@@ -49,15 +49,8 @@ def expand(
     def load(point: Sequence[str], run: Path) -> Config:
         keys = [*shared, *point, f"run_dir={run}"]
         config = load_config(source, keys, min(existing, default=None))
-        if run in existing and (key := _first_change(existing[run], essentials(config.record()))):
-            raise UserError(f"{run} was trained with another {key}; give the sweep another run_dir")
-        for key in _UNTRAINED if run in existing else ():
-            if existing[run][key] != essentials(config.record())[key]:
-                print(
-                    f"warning: {run} began with another {key}, and what is finished keeps it; "
-                    f"to score it with this one, set evaluation.{key.partition('.')[2]}",
-                    file=sys.stderr,
-                )
+        if run in existing:
+            _check_unchanged(run, existing[run], essentials(config.record()))
         return config
 
     common, given = set(points[0]).intersection(*points), {"seed", *map(_key, overrides)}
@@ -183,6 +176,18 @@ def _is_incidental(override: str) -> bool:
 
 def _folder(sweep: Path, varying: Sequence[str]) -> Path:
     return sweep / (",".join(map(_label, varying)) or "run")
+
+
+def _check_unchanged(run: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
+    if key := _first_change(before, now):
+        raise UserError(f"{run} was trained with another {key}; give the sweep another run_dir")
+    for key in _UNTRAINED:
+        if before[key] != now[key]:
+            print(
+                f"warning: {run} began with another {key}, and what is finished keeps it; "
+                f"to score it with this one, set evaluation.{key.partition('.')[2]}",
+                file=sys.stderr,
+            )
 
 
 def _first_change(before: dict[str, Any], now: dict[str, Any]) -> str | None:
