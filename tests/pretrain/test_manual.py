@@ -15,13 +15,16 @@ from backports import zstd
 
 from pretrain.checkpoint.finding import latest_checkpoint
 from pretrain.cli.main import main
+from pretrain.cluster.sweep import expand
 from pretrain.config.files import parse_config
+from pretrain.doctor.checks import examine
 from pretrain.runs.loading import load_config
 from tests.pretrain.small_runs import run_to_end
 from tests.ranks import on_ranks
 from tests.test_docs import ROOT, example
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 SMALLER = {
     "train": ["train.steps=2", "validation.sequences=2"],
     "eval": ["--samples=2"],
@@ -94,7 +97,8 @@ def test_every_command_that_needs_only_this_machine_runs(texts, tmp_path, monkey
     Path("slopes.py").write_text(example("architecture.md", "python"))
     Path("rooms.py").write_text(example("evaluation.md", "python"))
 
-    lines = dict.fromkeys(shlex.join(words) for page in PAGES for words in commands(page))
+    pages = [page for page in PAGES if page != TUTORIAL]  # whose commands build on its sweeps
+    lines = dict.fromkeys(shlex.join(words) for page in pages for words in commands(page))
     here = [line for line in lines if not re.search("|".join(ELSEWHERE), line)]
     assert len(here) >= 20
     for line in here:
@@ -116,3 +120,27 @@ def test_every_command_that_needs_only_this_machine_runs(texts, tmp_path, monkey
     names["inputs"] = {"input_ids": torch.tensor([list(b"def ")]), "max_new_tokens": 2}
     exec(example("decoding.md", "python"), names)
     assert names["output"].shape == (1, 6)
+
+
+def test_the_tutorials_files_make_fair_sweeps(texts, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("corpus").symlink_to(texts)
+    saved = r"`(\w+\.(?:py|yaml))`[^\n]*\n\n```(?:python|yaml)\n(.*?)```"
+    for name, content in re.findall(saved, TUTORIAL.read_text(), re.DOTALL):
+        Path(name).write_text(content)
+    findings = examine(load_config("large.yaml", ["model.layers=2"]), "encoding")
+    assert {finding.level for finding in findings} == {"ok"}
+
+    reports = [words for words in commands(TUTORIAL) if words[0] == "report"]
+    for source, report in zip(("compare.yaml", "large.yaml"), reports, strict=True):
+        folder, cells = expand(source, [], on_one_machine=False)
+        runs = {cell.run_dir: cell for cell in cells}
+        assert (folder, len(runs)) == (tmp_path / report[1], 12)
+        assert runs[tmp_path / report[report.index("--baseline") + 1]].model.encoding == "alibi"
+        shared = {repr((x.data, x.train, x.evaluation, x.model.length_scale)) for x in cells}
+        assert len(shared) == 1
+        assert cells[0].model.length_scale == "reach"  # `auto` would favour QDecay
+        # One run of each, with a tokenizer that needs no download.
+        one = [f"model.encoding={cells[0].model.encoding}", "seed=0", "data.tokenizer=bytes"]
+        assert main(["sweep", source, *one, "--site=site.yaml", "--dry-run"]) == 0
+    assert "--gres=gpu:8\n" in Path("runs/large/run/slurm/train.sbatch").read_text()
