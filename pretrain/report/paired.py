@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,11 +33,18 @@ class Baseline:
         """With its decoder, where it has several."""
         decoders = {x[2] for x in keys if self.group.rows(x)}
         suffix = f", {min(decoders, key=_plainness)}" if len(decoders) > 1 else ""
+        if len(set(map(_scale, decoders))) > 1:
+            suffix += ", or with a row's own length scale"
         return self.group.name + suffix
 
     def key_for(self, group: Group, key: Key, keys: Sequence[Key]) -> Key | None:
-        """What to compare a group's result with: the same task and length, decoded most plainly."""
-        decoders = (x[2] for x in keys if x[0] == key[0] and self.group.rows(x))
+        """What to compare a group's result with: the same task and length, decoded most plainly.
+
+        Another group is compared under its own length scale, if the baseline has that too.
+        """
+        decoders = [x[2] for x in keys if x[0] == key[0] and self.group.rows(x)]
+        if group is not self.group:
+            decoders = [x for x in decoders if _scale(x) == _scale(key[2])] or decoders
         against = key[0], key[1], min(decoders, key=_plainness, default="greedy")
         return None if group is self.group and key == against else against
 
@@ -103,6 +111,10 @@ class Baseline:
 
 def _plainness(decoder: str) -> tuple[bool, str]:
     return not decoder.startswith("greedy"), decoder.replace(" scale none", "")
+
+
+def _scale(decoder: str) -> str:
+    return found[1] if (found := re.search(r" scale (\w+)", decoder)) else "none"
 
 
 def _pairs(ours: list[RunResults], theirs: list[RunResults]) -> list[tuple[RunResults, RunResults]]:

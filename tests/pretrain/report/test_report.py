@@ -19,7 +19,7 @@ from pretrain.config.run import essentials
 from pretrain.report.names import names_of
 from pretrain.report.paired import Baseline, _plainness
 from pretrain.report.report import choose_baseline
-from pretrain.report.runs import load_groups
+from pretrain.report.runs import Group, RunResults, load_groups
 from pretrain.runs.loading import load_config
 from pretrain.runs.metrics import read_metrics
 from pretrain.runs.rows import read_rows, replace_rows
@@ -166,6 +166,22 @@ def test_differences_are_paired_by_seed_and_by_sample(sweep, tmp_path):
 def test_the_baselines_scale_is_the_one_that_is_off():
     decoders = ["greedy scale length", "greedy scale none", "greedy scale none yarn x4", "pcd"]
     assert min(decoders, key=_plainness) == "greedy scale none"
+
+
+def test_another_run_meets_the_baseline_under_the_same_length_scale():
+    def group(*decoders):
+        results = {("facts", 128, x): {"score": 50} for x in decoders}
+        return Group("", [RunResults("", {}, {}, {0: results})])
+
+    scaled, other = "greedy scale reach", "greedy scale length"
+    rope, ours = group("greedy", scaled, f"{scaled} yarn x4"), group("greedy", scaled, other)
+    keys = list(rope.runs[0].results | ours.runs[0].results)
+
+    def against(group, decoder):
+        return Baseline(rope).key_for(group, ("facts", 128, decoder), keys)[2]
+
+    assert [against(ours, x) for x in ("greedy", scaled, other)] == ["greedy", scaled, "greedy"]
+    assert against(rope, scaled) == "greedy"  # which shows what the scale does
 
 
 def test_the_baseline_is_rope_unless_that_has_no_scores(sweep, tmp_path):
