@@ -1,4 +1,4 @@
-# What `pretrain demo` trains: `tiny`, with each sequence split over a ring of two ranks.
+# `tiny`, with each sequence split over a ring of two ranks. `pretrain demo data.path=...` trains it.
 extends: tiny
 train:
   steps: 400

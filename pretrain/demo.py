@@ -1,66 +1,139 @@
-"""The whole pipeline on text that every Python has: the source of its standard library."""
+"""The whole pipeline, small: train QDecay and RoPE on short text, and test both on long text."""
 
-from collections.abc import Sequence
+import itertools
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import yaml
+from transformers.utils.logging import disable_progress_bar
 
 from data_prep import builtin
 from data_prep.dataset import Dataset
 from data_prep.prepare import prepare
 from pretrain.config import Config
-from pretrain.decoding.generate import generate
+from pretrain.config.evaluation import EvaluationConfig
 from pretrain.evaluation.evaluate import evaluate
 from pretrain.hf.export import export
-from pretrain.hf.loading import load_model
 from pretrain.report.report import write_report
+from pretrain.runs.folder import SETTINGS
 from pretrain.runs.loading import load_config
 from pretrain.runs.metrics import read_metrics
+from pretrain.runs.rows import Row
+from pretrain.tracking.address import choose_address, default_address
 from pretrain.training.train import train
 
-PROMPT = "    def __init__(self, "
+_FAR, _FARTHEST = 16_384, 65_536  # attention without a decay is too slow for the second
+_FAR_SAMPLES = 11  # one for each depth
+# These keys bring their own text or model, and neither suits the recall examples.
+_OWN_INPUT = ("data.path", "data.inputs", "data.text_key", "data.min_length", "init_from")
+_NOT_FOR_BASELINE = (
+    *("run_dir", "parallel.", "train.only_gates", "train.gate_lr_multiplier", "model.encoding"),
+    *("model.layer_encodings", "model.qdecay.", "model.gape.", "model.decay.", "model.slope_order"),
+)
+
+
+class DemoRun(NamedTuple):
+    config: Config
+    model: Path
+    results: list[Row]
 
 
 class DemoResult(NamedTuple):
-    config: Config
+    runs: list[DemoRun]  # the baseline is last
     data: Path
-    model: Path
     report: Path
-    validation_loss: float | None
-    unigram_entropy: float
-    sample: str
 
 
 def run_demo(out: Path, overrides: Sequence[str] = ()) -> DemoResult:
     """Run again in the same folder, it goes on from what is done."""
-    data = out / "data"
-    config = load_config("demo", [f"run_dir={out / 'run'}", f"data.path={data}", *overrides])
-    if not data.exists():
-        prepare([builtin.PYTHON], data, tokenizer="bytes", validation_share=0.05)
-    train(config)
+    disable_progress_bar()
+    data, configs = out / "data", demo_configs(out, overrides)
+    numbers, first = itertools.count(1), configs[0]
+    stated = any(x.startswith(("evaluation.tasks", "evaluation.lengths")) for x in overrides)
+    goes_far = "facts" in first.data.sources and not stated
 
-    last = read_metrics(config.run_dir)[-1]
-    folder = out / f"model-{last['step']}"
-    if not folder.exists():
-        export(config.run_dir, folder)
-    model, tokenizer = load_model(str(folder), trust_remote_code=True)  # we have just written it
-    sample = generate(model, tokenizer, PROMPT, max_new_tokens=200, temperature=0.6).text
-    evaluation = out / f"evaluation-{last['step']}"
-    evaluate(
-        str(config.run_dir),
-        evaluation,
-        config.evaluation,
-        trust_remote_code=True,
-        skip_impossible=True,
+    def announce(text: str) -> None:
+        print(f"\n[{next(numbers)}/{2 * len(configs) + 2}] {text}", file=sys.stderr, flush=True)
+
+    announce("Preparing the text")
+    options = first.data.model_dump(
+        include={"tokenizer", "skip_bad", "deduplicate", "validation_share"}
     )
-    write_report([config.run_dir], report := out / "report.html")
-    entropy = unigram_entropy(Dataset(data), "validation")
-    return DemoResult(config, data, folder, report, last.get("validation_loss"), entropy, sample)
+    for source in first.data.named_sources().values():
+        if source.inputs and not source.is_prepared:
+            prepare(source.inputs, source.path, text_key=source.text_key, **options)
+    if not data.exists():
+        prepare([builtin.PYTHON], data, validation_share=0.05)
+
+    runs = []
+    for config, prefix in zip(configs, ("", "baseline-"), strict=False):
+        announce(f"Training {name_of(config)} on sequences of {config.train.seq_len:,} tokens")
+        train(config)
+        announce(f"Exporting {name_of(config)} to Hugging Face's format, and testing it")
+        step = read_metrics(config.run_dir)[-1]["step"]
+        if not (model := out / f"{prefix}model-{step}").exists():
+            export(config.run_dir, model)
+        folder = config.run_dir / f"evaluation-{step}"
+        for settings in [config.evaluation, *(_far_tests(config) if goes_far else [])]:
+            results = evaluate(
+                str(config.run_dir), folder, settings, skip_impossible=True,
+                trust_remote_code=True,  # any code is that of the user's own encoding
+            )  # fmt: skip
+        runs.append(DemoRun(config, model, results))
+
+    announce("Writing the report")
+    write_report([x.run_dir for x in configs], report := out / "report.html")
+    return DemoResult(runs, data, report)
 
 
-def unigram_entropy(dataset: Dataset, split: str) -> float:
-    """The best loss that a model can reach while ignoring the context, in nats."""
-    _, counts = np.unique(dataset.read(split, 0, dataset.tokens(split))[0], return_counts=True)
-    shares = counts / counts.sum()
-    return float(-(shares * np.log(shares)).sum())
+def name_of(config: Config) -> str:
+    return ",".join(config.model.pattern)
+
+
+def demo_configs(out: Path, overrides: Sequence[str]) -> list[Config]:
+    """A run, and RoPE to compare it with. On text alone there is no recall to compare."""
+    run = f"run_dir={out / 'run'}"
+    folder = [x for x in (run, *overrides) if x.startswith("run_dir=")][-1].partition("=")[2]
+    stored = Path(folder, SETTINGS).expanduser()
+    began_on_text = stored.exists() and yaml.safe_load(stored.read_bytes())["data"]["path"]
+    if began_on_text or any(x.startswith(_OWN_INPUT) for x in overrides):
+        return [load_config("demo", [run, f"data.path={out / 'data'}", *overrides])]
+    folders = {"text": "data", "facts": "facts", "short": "short"}
+    paths = [f"data.sources.{name}.path={out / x}" for name, x in folders.items()]
+    config = load_config("demo-recall", [run, *paths, *overrides])
+    if name_of(config) == "rope":
+        return [config]
+    shared = [x for x in overrides if not x.startswith(_NOT_FOR_BASELINE)]
+    own = [f"run_dir={out / 'baseline'}", "model.encoding=rope", "parallel.context=1"]
+    store = default_address(config.run_dir)
+    if choose_address(config.run_dir, config.tracking.uri) == store:
+        own.append(f"tracking.uri={store.uri}")  # so that one `mlflow ui` shows both
+    return [config, load_config("demo-recall", [*paths, *shared, *own])]
+
+
+def _far_tests(config: Config) -> Iterator[EvaluationConfig]:
+    def test(task: str, lengths: list[int], samples: int) -> EvaluationConfig:
+        samples = min(samples, config.evaluation.samples or samples)
+        changes = {"tasks": [task], "lengths": lengths, "samples": samples}
+        return config.evaluation.model_copy(update=changes)
+
+    if any(x.decays for x in config.model.parts):
+        yield test("facts", [_FAR, _FARTHEST], _FAR_SAMPLES)
+        yield test("facts:inside", [_FAR, _FARTHEST], 1)
+    else:
+        yield test("facts", [_FAR], _FAR_SAMPLES)
+
+
+def text_losses(config: Config) -> tuple[float, float] | None:
+    """The last validation loss on the text, and the best of a model that ignores the context."""
+    name, sources = "data" if config.data.path else "text", config.data.named_sources()
+    key = "validation_loss" if config.data.path else "validation_loss/text"
+    if (loss := read_metrics(config.run_dir)[-1].get(key)) is None:
+        return None
+    dataset = Dataset(sources[name].path)
+    tokens = dataset.read("validation", 0, min(dataset.tokens("validation"), 1 << 24))[0]
+    shares = np.unique(tokens, return_counts=True)[1] / len(tokens)
+    return loss, float(-(shares * np.log(shares)).sum())

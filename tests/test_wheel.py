@@ -1,9 +1,14 @@
 """The wheel, installed away from the checkout, runs the demo."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
+
+import numpy as np
+import pytest
 
 
 def test_the_wheel_runs_the_demo(tmp_path):
@@ -20,7 +25,7 @@ def test_the_wheel_runs_the_demo(tmp_path):
     assert packages == {"pretrain", "data_prep", "decay_attention", "slurm_helpers"}
 
     demo = subprocess.run(
-        [site / "bin" / "pretrain", "demo", "train.steps=40", "evaluation.samples=2"],
+        [site / "bin" / "pretrain", "demo", "train.steps=60", "evaluation.samples=2"],
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
@@ -32,6 +37,22 @@ def test_the_wheel_runs_the_demo(tmp_path):
     words = demo.stdout.split()
     loss, entropy = float(words[words.index("loss") + 1]), float(words[words.index("is") + 1][:-1])
     assert loss < entropy
-    assert (tmp_path / "runs" / "demo" / "model-40" / "model.safetensors").exists()
-    assert "needle:likelihood" in (tmp_path / "runs" / "demo" / "report.html").read_text()
+    assert "warning" not in demo.stderr.lower()
+    out = tmp_path / "runs" / "demo"
+    assert (out / "model-60" / "model.safetensors").exists()
+    assert "Paired differences from rope" in (out / "report.html").read_text()
+
+    table = [re.split(" {2,}", line) for line in demo.stdout.splitlines() if "  " in line]
+    header, recall, dense, perplexity, _, pairs = (line[2:] for line in table[:6])
+    assert header == ["128", "512", "2,048", "16,384", "65,536"]
+    assert [x == "-" for x in dense] == [False] * 4 + [True]
+    lines = (out / "run" / "evaluation-60" / "samples.jsonl").read_text().splitlines()
+    samples = list(map(json.loads, lines))
+
+    def mean(task, length, key="score"):
+        return np.mean([x[key] for x in samples if (x["task"], x["length"]) == (task, length)])
+
+    assert recall == [f"{mean('facts', int(n.replace(',', ''))):.0f}" for n in header]
+    assert float(perplexity[2]) == pytest.approx(np.exp(mean("perplexity", 2048)), rel=0.005)
+    assert pairs[-1] == f"{100 * mean('facts:inside', 65536, 'pairs'):.0f}"
     assert (site / "pretrain" / "configs" / "sites" / "gpu.yaml").exists()

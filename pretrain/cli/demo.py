@@ -1,36 +1,90 @@
 import argparse
 import shlex
 import shutil
+import statistics
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pretrain.cli.notices import plain_warnings
+
+if TYPE_CHECKING:
+    from pretrain.demo import DemoResult, DemoRun
+
+_RECALL, _PAIRS = "Recall, %", "Pairs computed, %"
+_TITLES = {"facts": _RECALL, "perplexity": "Perplexity"}
+_NOTES = {
+    _RECALL: "Recall is of a fact hidden in filler. A guess gets 12.5.",
+    _PAIRS: "Pairs are of queries and keys. Dense attention computes all; a decay skips the faded.",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/demo"), help="default: runs/demo")
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="of the `demo` preset")
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="KEY=VALUE",
+        help="of the `demo-recall` preset; with data.path or init_from, one run of `demo`",
+    )
 
 
 def run(options: argparse.Namespace) -> None:
-    from pretrain.demo import PROMPT, run_demo
+    with plain_warnings():
+        from pretrain.demo import run_demo, text_losses
+
+        result = run_demo(options.out, options.overrides)
+    if losses := text_losses(result.runs[0].config):
+        print(
+            "\nValidation loss {:.2f} nats a token; the unigram entropy is {:.2f}.".format(*losses)
+        )
+    print("", *_table(result.runs), sep="\n")
+    print(f"\nThe report has the curves and the intervals: {result.report}\n\nNext:")
+    for command in _next_commands(result):
+        print(" ", shlex.join(command))
+
+
+def _table(runs: "list[DemoRun]") -> Iterator[str]:
+    from pretrain.demo import name_of
+    from pretrain.evaluation.formatting import aligned
+
+    cells: dict[str, dict[str, dict[int | None, float]]] = {x: {} for x in _TITLES.values()}
+    for config, _, results in runs:
+        for row in (x for x in results if x["score"] is not None):
+            title, score = _TITLES.get(row["task"], row["task"]), row["score"]
+            if row["task"].endswith("inside"):
+                if "pairs" not in row:
+                    continue
+                title, score = _PAIRS, 100 * statistics.fmean(map(statistics.fmean, row["pairs"]))
+            name = name_of(config) + f", {row['decoder']}" * (row["decoder"] != "greedy")
+            cells.setdefault(title, {}).setdefault(name, {})[row["length"]] = score
+    found = {n for by_name in cells.values() for scores in by_name.values() for n in scores}
+    lengths = sorted(found, key=lambda n: n or 0)
+    lines = [["Tokens", "", *(f"{n:,}" if n else "" for n in lengths)]]
+    for title, by_name in cells.items():
+        for number, (name, scores) in enumerate(by_name.items()):
+            figures = (_figure(title, scores[n]) if n in scores else "-" for n in lengths)
+            lines.append(["" if number else title, name, *figures])
+    yield f"Trained on {runs[0].config.train.seq_len:,} tokens at a time, and tested on more:\n"
+    yield from aligned(lines)
+    yield "\nA dash was not measured."
+    yield from (note for title, note in _NOTES.items() if cells.get(title))
+
+
+def _figure(title: str, score: float) -> str:
+    return f"{score:.0f}" if title in _NOTES or score >= 100 else f"{score:.3g}"
+
+
+def _next_commands(result: "DemoResult") -> Iterator[list[str]]:
     from pretrain.tracking import tracking_uri
 
-    result = run_demo(options.out, options.overrides)
-    if result.validation_loss is not None:
-        print(
-            f"\nValidation loss {result.validation_loss:.2f} nats a byte; "
-            f"the unigram entropy is {result.unigram_entropy:.2f}."
-        )
-    print(f"\nA sample from {result.model}:\n\n{PROMPT}{result.sample}")
-    print(f"\nIts evaluation is in {result.report}.\n\nNext:")
-    commands = [
-        ["pretrain", "generate", str(result.model), "--prompt", "import "],
-        ["pretrain", "train", "tiny", f"data.path={result.data}", "model.encoding=rope+gape"],
-        ["pretrain", "prepare", "YOUR_TEXT", "--out", "data/mine"],
-    ]
-    if result.config.tracking.uri is None:
-        commands.insert(0, ["mlflow", "ui", "--backend-store-uri", tracking_uri(result.config)])
+    config, model, _ = result.runs[0]
     activate = Path(sys.prefix, "bin", "activate")
     if activate.exists() and shutil.which("pretrain") != str(activate.with_name("pretrain")):
-        commands.insert(0, ["source", str(activate)])
-    for command in commands:
-        print(" ", shlex.join(command))
+        yield ["source", str(activate)]
+    if config.tracking.uri is None:
+        yield ["mlflow", "ui", "--backend-store-uri", tracking_uri(config)]
+    yield ["pretrain", "generate", str(model), "--prompt", "import "]
+    yield ["pretrain", "train", "tiny", f"data.path={result.data}", "model.encoding=rope+gape"]
+    yield ["pretrain", "prepare", "YOUR_TEXT", "--out", "data/mine"]

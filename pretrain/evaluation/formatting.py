@@ -29,6 +29,10 @@ def table(results: list[Row]) -> Iterator[str]:
         notes += ["sampled"] * any(x["do_sample"] for x in row.get("generation", {}).values())
         place = [row["task"], f"{row['length']:,}" if row["length"] else "", variant(row)]
         lines.append([*place, str(row.get("samples", 0)), with_interval(row), "; ".join(notes)])
+    return aligned(lines)
+
+
+def aligned(lines: list[list[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         yield "  ".join(map(str.ljust, line, widths)).rstrip()

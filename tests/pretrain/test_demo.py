@@ -1,0 +1,39 @@
+"""Which runs the demo makes. test_wheel.py runs it."""
+
+import pytest
+import yaml
+
+from pretrain.config.run import essentials
+from pretrain.demo import demo_configs
+from pretrain.runs.folder import SETTINGS
+from pretrain.runs.loading import load_config
+
+
+def test_the_baseline_differs_only_in_its_encoding(tmp_path):
+    overrides = ["model.qdecay.gate=sigmoid", "train.lr=1e-3", "seed=3", f"run_dir={tmp_path}/x"]
+    ours, baseline = demo_configs(tmp_path, overrides)
+    first, second = (essentials(x.record()) for x in (ours, baseline))
+    assert {key for key in first if first[key] != second[key]} == {
+        "model.encoding",
+        "model.qdecay.gate",
+    }
+    assert (baseline.model.encoding, baseline.train.lr, baseline.seed) == ("rope", 1e-3, 3)
+    assert baseline.model.length_scale == "reach"
+    assert (ours.run_dir, baseline.run_dir) == (tmp_path / "x", tmp_path / "baseline")
+
+
+def test_rope_needs_no_baseline(tmp_path):
+    assert len(demo_configs(tmp_path, ["model.encoding=rope"])) == 1
+
+
+@pytest.mark.parametrize("key", ["data.path=mine", "data.min_length=100"])
+def test_the_keys_of_a_single_source_make_one_run_on_it(tmp_path, key):
+    places = [f"run_dir={tmp_path}/run", f"data.path={tmp_path}/data"]
+    assert demo_configs(tmp_path, [key]) == [load_config("demo", [*places, key])]
+
+
+def test_a_demo_that_began_on_text_alone_goes_on_so(tmp_path):
+    began = load_config("demo", [f"run_dir={tmp_path}/run", f"data.path={tmp_path}/data"])
+    began.run_dir.mkdir()
+    (began.run_dir / SETTINGS).write_text(yaml.safe_dump(began.record()))
+    assert demo_configs(tmp_path, []) == [began]
