@@ -64,6 +64,7 @@ def load_evaluated_model(
     model, tokenizer = load_model(
         str(checkpoint.path) if checkpoint else source, trust, step, dtype, rescaling
     )
+    model.trims_last_layer = True  # only our models read this; it halves a two-layer one's work
     if settings.gate_floor is not None:
         if not (gates := parts_named("QDecay", model)):
             raise UserError(f"--gate-floor is for QDecay, and this is {describe(model)}")

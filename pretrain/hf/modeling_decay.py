@@ -100,8 +100,9 @@ class DecayAttention(nn.Module):
             self.encoding.get_buffer(name).copy_(value)
 
     def forward(
-        self, x: Tensor, info: TokenInfo, cache: Any, with_weights: bool = False
+        self, x: Tensor, info: TokenInfo, cache: Any, with_weights: bool = False, last: int = 0
     ) -> tuple[Tensor, Tensor | None]:
+        """With `last`, the output is of that many tokens at the end. The cache gets them all."""
         q, k, v = (
             projection(x).unflatten(-1, (-1, self.config.head_dim)).transpose(1, 2)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
@@ -111,7 +112,11 @@ class DecayAttention(nn.Module):
         may_step = not with_weights and not needs_gradient(self.sinks)
         seen, options = seen_keys(encoded, v, info, cache, self.layer, may_step)
         k, v, weights = seen.keys, seen.values, None
-        q = self.scaled_queries(Encoded(encoded.q, k, *encoded[2:]), info.positions, options)
+        q, positions = encoded.q, info.positions
+        if last:
+            x, q, positions = x[:, -last:], q[:, :, -last:], positions[:, -last:]
+            options["rate"] = None if encoded.rate is None else encoded.rate[..., -last:]
+        q = self.scaled_queries(Encoded(q, k, options["rate"], *encoded[3:]), positions, options)
         options = options | {"window": self.window, "sinks": self.sinks}
         if with_weights:
             out, weights = _written_out(q, k, v, **options)
@@ -180,10 +185,12 @@ class DecayLayer(GradientCheckpointingLayer):
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = SwiGLU(config)
 
-    def forward(self, x: Tensor, info: TokenInfo, cache: Any, with_weights: bool = False) -> Any:
+    def forward(
+        self, x: Tensor, info: TokenInfo, cache: Any, with_weights: bool = False, last: int = 0
+    ) -> Any:
         """One tensor, as hooks expect, unless attention's weights are asked for too."""
-        out, weights = self.self_attn(self.input_layernorm(x), info, cache, with_weights)
-        x = x + out
+        out, weights = self.self_attn(self.input_layernorm(x), info, cache, with_weights, last)
+        x = x[:, -last:] + out
         x = x + self.mlp(self.post_attention_layernorm(x))
         return (x, weights) if with_weights else x
 
@@ -236,6 +243,7 @@ class DecayModel(DecayPreTrainedModel):
         cache: Any = None,
         output_attentions: bool | None = None,
         cache_position: Tensor | None = None,
+        last_tokens: int = 0,
         **_: Any,
     ) -> BaseModelOutputWithPast:
         check_implementation(self.config._attn_implementation)  # a server may set it at any time
@@ -266,6 +274,8 @@ class DecayModel(DecayPreTrainedModel):
             if output_attentions:
                 x, weights = layer(x, info, cache, True)
                 attentions.append(weights)
+            elif last_tokens and layer is self.layers[-1] and not output_hidden_states:
+                x = layer(x, info, cache, False, last_tokens)
             else:
                 x = layer(x, info, cache)
         x = self.norm(x)
@@ -279,6 +289,8 @@ class DecayModel(DecayPreTrainedModel):
 
 class DecayForCausalLM(DecayPreTrainedModel, GenerationMixin):
     _tied_weights_keys: ClassVar = {"lm_head.weight": "model.embed_tokens.weight"}
+    # Run the last layer only for the tokens of `logits_to_keep`. Hooks would miss the others.
+    trims_last_layer = False
 
     def __init__(self, config: DecayConfig) -> None:
         super().__init__(config)
@@ -300,6 +312,7 @@ class DecayForCausalLM(DecayPreTrainedModel, GenerationMixin):
         cache: Any = None,
         **others: Any,
     ) -> CausalLMOutputWithPast:
+        trims = self.trims_last_layer and isinstance(logits_to_keep, int)
         result = self.model(
             input_ids,
             attention_mask,
@@ -308,6 +321,7 @@ class DecayForCausalLM(DecayPreTrainedModel, GenerationMixin):
             inputs_embeds,
             use_cache,
             cache=cache,
+            last_tokens=logits_to_keep if trims else 0,
             return_dict=True,
             **others,
         )

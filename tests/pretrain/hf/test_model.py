@@ -74,6 +74,29 @@ def test_any_cache_in_any_pieces(names, windows, scale, kind, sizes, padding, wi
                 assert not ours[row, :, new][..., ~seen].any()
 
 
+@settings(max_examples=25)
+@given(
+    names=st.lists(st.sampled_from(list(BUILTIN_ENCODINGS)), min_size=1, max_size=2),
+    windows=st.lists(st.sampled_from([0, 5]), max_size=2),
+    kind=st.sampled_from(["static", "dynamic"]),
+    last=st.sampled_from([1, 3, 30]),
+    padding=st.sampled_from([0, 4]),
+)
+@torch.no_grad()
+def test_a_trimmed_last_layer_gives_the_same_logits(names, windows, kind, last, padding):
+    model = hybrid(layer_encodings=names, layer_windows=windows, output_gate=True)
+    model.trims_last_layer, sizes = True, []
+    model.model.layers[-1].mlp.register_forward_hook(lambda *x: sizes.append(x[2].shape[1]))
+    torch.manual_seed(last)
+    tokens, mask = torch.randint(257, (1, 30)), (torch.arange(30) >= padding).long()[None]
+    expected = formulas.forward(model, tokens[0, padding:]).logits
+    options = {CACHE: new_cache(kind, model), "logits_to_keep": last}
+    for start, end in ((0, 20), (20, 29), (29, 30)):
+        found = model(tokens[:, start:end], mask[:, :end], **options).logits[0]
+        assert len(found) == sizes[-1] == min(last, end - start)
+        assert_close(found[padding - end :], expected[: end - padding][-len(found) :])
+
+
 @pytest.mark.parametrize("windows", [[], [9, 0], [0, 5], [3, 7]], ids=str)
 def test_generate_with_a_static_cache(windows):
     model, static = hybrid(layer_windows=windows), {"cache_implementation": "static"}
