@@ -26,7 +26,6 @@ from pretrain.tracking.address import choose_address, default_address
 from pretrain.training.train import train
 
 _FAR, _FARTHEST = 16_384, 65_536  # attention without a decay is too slow for the second
-_FAR_SAMPLES = 11  # one for each depth
 # These keys bring their own text or model, and neither suits the recall examples.
 _OWN_INPUT = ("data.path", "data.inputs", "data.text_key", "data.min_length", "init_from")
 _NOT_FOR_BASELINE = (
@@ -76,13 +75,8 @@ def run_demo(out: Path, overrides: Sequence[str] = ()) -> DemoResult:
         step = read_metrics(config.run_dir)[-1]["step"]
         if not (model := out / f"{prefix}model-{step}").exists():
             export(config.run_dir, model)
-        folder = config.run_dir / f"evaluation-{step}"
-        for settings in [config.evaluation, *(_far_tests(config) if goes_far else [])]:
-            results = evaluate(
-                str(config.run_dir), folder, settings, skip_impossible=True,
-                trust_remote_code=True,  # any code is that of the user's own encoding
-            )  # fmt: skip
-        runs.append(DemoRun(config, model, results))
+        tests = [config.evaluation, *(_more_tests(config) if goes_far else [])]
+        runs.append(DemoRun(config, model, _results(config, step, tests)))
 
     announce("Writing the report")
     write_report([x.run_dir for x in configs], report := out / "report.html")
@@ -114,17 +108,34 @@ def demo_configs(out: Path, overrides: Sequence[str]) -> list[Config]:
     return [config, load_config("demo-recall", [*paths, *shared, *own])]
 
 
-def _far_tests(config: Config) -> Iterator[EvaluationConfig]:
-    def test(task: str, lengths: list[int], samples: int) -> EvaluationConfig:
+def _more_tests(config: Config) -> Iterator[EvaluationConfig]:
+    """Recall far past the training length, on few samples, since each takes seconds."""
+
+    def test(task: str, length: int, samples: int) -> EvaluationConfig:
         samples = min(samples, config.evaluation.samples or samples)
-        changes = {"tasks": [task], "lengths": lengths, "samples": samples}
+        changes = {"tasks": [task], "lengths": [length], "samples": samples}
         return config.evaluation.model_copy(update=changes)
 
+    yield (far := test("facts", _FAR, 11))
     if any(x.decays for x in config.model.parts):
-        yield test("facts", [_FAR, _FARTHEST], _FAR_SAMPLES)
-        yield test("facts:inside", [_FAR, _FARTHEST], 1)
-    else:
-        yield test("facts", [_FAR], _FAR_SAMPLES)
+        yield test("facts", _FARTHEST, 6)
+        yield from (test("facts:inside", length, 1) for length in (_FAR, _FARTHEST))
+    elif name_of(config) == "rope" and config.model.rope.scaling == "none":
+        for plain in (config.evaluation, far):  # YaRN is how RoPE is usually taken further
+            if (factor := max(plain.lengths) / config.train.seq_len) > 1:
+                yield plain.model_copy(update={"rope_scaling": "yarn", "rope_factor": factor})
+
+
+def _results(config: Config, step: int, tests: Sequence[EvaluationConfig]) -> list[Row]:
+    by_folder = {}
+    for test in tests:
+        scaling = f"-{test.rope_scaling}-{test.rope_factor:g}" if test.rope_scaling else ""
+        folder = config.run_dir / f"evaluation-{step}{scaling}"
+        by_folder[folder] = evaluate(
+            str(config.run_dir), folder, test, skip_impossible=True,
+            trust_remote_code=True,  # any code is that of the user's own encoding
+        )  # fmt: skip
+    return [row for rows in by_folder.values() for row in rows]
 
 
 def text_losses(config: Config) -> tuple[float, float] | None:

@@ -43,9 +43,9 @@ def test_the_wheel_runs_the_demo(tmp_path):
     assert "Paired differences from rope" in (out / "report.html").read_text()
 
     table = [re.split(" {2,}", line) for line in demo.stdout.splitlines() if "  " in line]
-    header, recall, dense, perplexity, _, pairs = (line[2:] for line in table[:6])
+    header, recall, dense, yarn, perplexity, _, _, pairs = (line[-5:] for line in table[:8])
     assert header == ["128", "512", "2,048", "16,384", "65,536"]
-    assert [x == "-" for x in dense] == [False] * 4 + [True]
+    assert [x == "-" for x in dense] == [x == "-" for x in yarn] == [False] * 4 + [True]
     lines = (out / "run" / "evaluation-60" / "samples.jsonl").read_text().splitlines()
     samples = list(map(json.loads, lines))
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _RECALL, _PAIRS = "Recall, %", "Pairs computed, %"
 _TITLES = {"facts": _RECALL, "perplexity": "Perplexity"}
 _NOTES = {
-    _RECALL: "Recall is of a fact hidden in filler. A guess gets 12.5.",
+    _RECALL: "Recall is of a fact hidden in filler, from few samples. A guess gets 12.5.",
     _PAIRS: "Pairs are of queries and keys. Dense attention computes all; a decay skips the faded.",
 }
 
@@ -57,7 +57,8 @@ def _table(runs: "list[DemoRun]") -> Iterator[str]:
                 if "pairs" not in row:
                     continue
                 title, score = _PAIRS, 100 * statistics.fmean(map(statistics.fmean, row["pairs"]))
-            name = name_of(config) + f", {row['decoder']}" * (row["decoder"] != "greedy")
+            name = name_of(config) + f" with {row['rope_scaling']}" * bool(row["rope_scaling"])
+            name += f", {row['decoder']}" * (row["decoder"] != "greedy")
             cells.setdefault(title, {}).setdefault(name, {})[row["length"]] = score
     found = {n for by_name in cells.values() for scores in by_name.values() for n in scores}
     lengths = sorted(found, key=lambda n: n or 0)
