@@ -106,11 +106,6 @@ class Config(Section):
                 f"model.trained_length ({self.model.trained_length}) is below train.seq_len "
                 f"({self.train.seq_len}); raise it, or leave it out"
             )
-        if self.train.reach_penalty and "qdecay" not in self.model.sections:
-            raise ValueError(
-                f"train.reach_penalty is for QDecay, and the encoding is "
-                f"{','.join(self.model.pattern)}; set it to 0"
-            )
         if "gape" in self.model.sections:
             self.model.gape.span = self.model.gape.span or self.train.seq_len
         return self

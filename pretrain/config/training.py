@@ -64,8 +64,6 @@ class TrainConfig(Section):
     """For matrices only: norms and biases have none."""
     z_loss: NonNegative = 0.0
     """Adds this times the squared log of the softmax's normaliser to each token's loss."""
-    reach_penalty: NonNegative = 0.0
-    """The weight of a cost for QDecay's queries that look far back, so that more can be pruned."""
     beta1: BelowOne = 0.9
     """Adam's first decay rate."""
     beta2: BelowOne = 0.95

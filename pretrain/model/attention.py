@@ -21,12 +21,11 @@ from decay_attention.operators import Attended
 from pretrain.config.training import AttentionConfig
 
 from .architecture import Architecture
-from .builtin_encodings import Gate, QDecay
+from .builtin_encodings import Gate
 from .counters import Counters
 from .encoding import Encoded, Encoding
 from .length_scale import LengthScale, blank
 from .norm import RMSNorm
-from .reach_penalty import ReachPenalty
 
 
 class Packing(NamedTuple):
@@ -38,7 +37,6 @@ class Packing(NamedTuple):
     boundaries: Boundaries | None
     # Attention's results by layer, from the forward pass until recompute takes them.
     kept: dict[int, Attended] | None
-    loss_scale: Tensor | None  # multiplies the summed loss; None outside training
 
 
 class ParallelAttention(nn.Module):
@@ -52,7 +50,6 @@ class ParallelAttention(nn.Module):
         settings: AttentionConfig,
         method: str,
         counters: Counters,
-        penalty: ReachPenalty,
         **_: Any,
     ) -> None:
         super().__init__()
@@ -85,7 +82,6 @@ class ParallelAttention(nn.Module):
             layer_number - 1, custom, config.params_dtype, rank, ranks
         )
         self.custom, self.counters, self.layer = custom is not None, counters, layer_number - 1
-        self.penalty = penalty if penalty.weight and isinstance(self.encoding, QDecay) else None
         self.window = architecture.window(self.layer)
         self.length_scale = architecture.layer_scale(self.layer)
         zeros = torch.zeros(architecture.heads, dtype=config.params_dtype)
@@ -135,10 +131,6 @@ class ParallelAttention(nn.Module):
         )
         if torch.is_grad_enabled():  # so not in validation, and once under recompute
             self.counters.pairs[self.layer] += result.pairs.sum()
-            if self.penalty and rate is not None and packing.loss_scale is not None:
-                self.counters.penalty += self.penalty.apply(
-                    rate, packing.counted, packing.loss_scale
-                )
             if self.counters.watch_gates:
                 self.counters.add_gates(self.encoding, encoded, packing.counted)
         elif packing.kept is not None:

@@ -18,14 +18,12 @@ class Counters:
             return torch.zeros(sizes.layers, *shape, dtype=torch.float64, device=device)
 
         self.pairs, self.negative_gates = zeros(), zeros()
-        self.penalty = self.pairs.new_zeros(1)
         self.gate_sums = zeros(len(GATE_STATISTICS), sizes.heads)
         self.gate_tokens = torch.zeros_like(self.gate_sums)
         self.watch_gates = False
 
     def clear(self) -> None:
-        gates = (self.negative_gates, self.gate_sums, self.gate_tokens)
-        for tensor in (self.pairs, self.penalty, *gates):
+        for tensor in (self.pairs, self.negative_gates, self.gate_sums, self.gate_tokens):
             tensor.zero_()
 
     @torch.no_grad()

@@ -25,7 +25,6 @@ from .encoding import Encoding
 from .loss import summed_cross_entropy
 from .mlp import mlp_spec
 from .norm import RMSNorm
-from .reach_penalty import ReachPenalty
 from .weights import shards, vocabulary_rows
 
 
@@ -89,9 +88,6 @@ class Transformer(nn.Module):
             settings=settings.attention,
             method=settings.parallel.context_method,
             counters=self.counters,
-            penalty=ReachPenalty(
-                train.reach_penalty / (architecture.layers * architecture.heads), train.seq_len
-            ),
         )
         layer = TransformerLayerSubmodules(
             input_layernorm=LayerRMSNorm,

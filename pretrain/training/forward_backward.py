@@ -34,7 +34,7 @@ class ForwardBackward:
         if self._config.parallel.pipeline == 1:
             results = []
             for batch in batches:
-                loss, parts = self.engine(*_model_inputs(batch, self._config, scale))
+                loss, parts = self.engine(*_model_inputs(batch, self._config))
                 self.engine.backward(loss * scale, scale_wrt_gas=False)
                 self.engine.step()  # it counts the micro-batches, and acts after the last
                 results.append(parts)
@@ -54,7 +54,7 @@ class ForwardBackward:
         """Each [cross-entropy, z-loss], or this rank's columns of the logits."""
         if self._config.parallel.pipeline > 1:
             return run_pipeline_schedule(self.model, self._config, batches, None, logits)
-        return [self.engine(*_model_inputs(x, self._config, None, logits))[-1] for x in batches]
+        return [self.engine(*_model_inputs(x, self._config, logits))[-1] for x in batches]
 
     def spread_master_weights(self) -> None:
         patches.spread_master_weights(self.engine)
@@ -72,7 +72,7 @@ def run_pipeline_schedule(
     """By megatron-core's schedule, without DeepSpeed. With no `scale`, only forward."""
 
     def forward(remaining: Iterator[MicroBatch], model: Transformer) -> tuple[Tensor, Any]:
-        outputs = model(*_model_inputs(next(remaining), config, scale, logits))
+        outputs = model(*_model_inputs(next(remaining), config, logits))
         return outputs[0], lambda loss: (loss if scale is None else loss * scale, 0, outputs[-1])
 
     sequences, tokens = batches[0].tokens.shape
@@ -88,10 +88,9 @@ def run_pipeline_schedule(
 
 
 def _model_inputs(
-    batch: MicroBatch, config: Config, scale: Tensor | None, logits: bool = False
+    batch: MicroBatch, config: Config, logits: bool = False
 ) -> tuple[Tensor, Packing, Tensor | None]:
     keeps = config.train.recompute == "keep_attention" and torch.is_grad_enabled()
     tokens, targets, doc_ids, positions, boundaries = batch
-    counted = targets != IGNORED
-    packing = Packing(doc_ids, positions, counted, boundaries, {} if keeps else None, scale)
+    packing = Packing(doc_ids, positions, targets != IGNORED, boundaries, {} if keeps else None)
     return tokens, packing, None if logits else targets

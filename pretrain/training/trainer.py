@@ -83,7 +83,7 @@ class Trainer:
         grad_norm = float(self.engine.get_global_grad_norm()) if is_finite else math.inf
         is_spike = self.spikes.record(grad_norm)
         self.optimizer_steps += is_finite and not is_spike
-        loss, pairs, metrics = self._reduce_metrics(self._own_loss(losses) / counted, counted)
+        loss, pairs, metrics = self._reduce_metrics(self._own_loss(losses) / counted)
         if config.train.spike_sigmas:
             metrics["spike"] = int(is_spike)
         return StepResult(loss, grad_norm, pairs, metrics | self._context_metrics(context))
@@ -112,9 +112,7 @@ class Trainer:
             return torch.stack(losses).double().sum(0)
         return torch.zeros(2, dtype=torch.float64, device=self.device)
 
-    def _reduce_metrics(
-        self, own_loss: Tensor, counted: Tensor
-    ) -> tuple[float, list[float], dict[str, float]]:
+    def _reduce_metrics(self, own_loss: Tensor) -> tuple[float, list[float], dict[str, float]]:
         counters, parallel = self.model.counters, self.spec.config.parallel
         memory = own_loss.new_zeros(dist.get_world_size())
         memory[dist.get_rank()] = _peak_memory(self.device)
@@ -122,7 +120,7 @@ class Trainer:
             parallel.data, parallel.context, parallel.tensor, len(counters.pairs)
         )
         pairs[self.data_rank, self.ring.rank(), self.model.tensor_group.rank()] = counters.pairs
-        own = {"losses": own_loss, "penalty": counters.penalty / counted, "memory": memory}
+        own = {"losses": own_loss, "memory": memory}
         own |= {"pairs": pairs, "negative": counters.negative_gates}
         if counters.watch_gates:
             own |= {"gate_sums": counters.gate_sums, "gate_tokens": counters.gate_tokens}
@@ -136,8 +134,6 @@ class Trainer:
         metrics = {"memory_gb": totals["memory"].max().item() / 1e9} | imbalance(totals["pairs"])
         if self.spec.config.train.z_loss:
             metrics["z_loss"] = z_loss
-        if self.spec.config.train.reach_penalty:
-            metrics["reach_penalty"] = totals["penalty"].item()
         if counters.watch_gates:
             metrics |= gate_metrics(totals["gate_sums"], totals["gate_tokens"])
         return loss, totals["pairs"].sum((0, 1, 2)).tolist(), metrics

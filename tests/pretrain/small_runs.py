@@ -101,7 +101,7 @@ def assert_same_curve(found, expected, limit=1e-4):
     assert [row["step"] for row in found] == [row["step"] for row in expected]
     for row, reference in zip(found, expected, strict=True):
         exact = ("loss", "z_loss", "grad_norm", "lr", "context", "validation_loss", "gates/")
-        exact += ("padding", "reach_penalty")
+        exact += ("padding",)
         for name in ["tokens", *(name for name in reference if name.startswith(exact))]:
             # These count tokens past a threshold, and rounding may carry one of the 640 across.
             allowed = limit and (2e-3 if name.endswith(("/off", "/landmarks")) else limit)

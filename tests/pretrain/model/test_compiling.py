@@ -128,7 +128,7 @@ def traced_metrics(config):
 
 def test_whole_layers_match_eager_under_tensor_parallelism_and_recompute(data, tmp_path):
     keys = ["model.encoding=fox+qdecay", "parallel.tensor=2", "train.recompute=keep_attention"]
-    keys += ["validation.sequences=0", "train.reach_penalty=0.5"]
+    keys += ["validation.sequences=0"]
     runs = [
         small_config(data, tmp_path / x, *keys, f"train.compile={x}") for x in ("layers", "false")
     ]

@@ -32,7 +32,6 @@ def configs(data, folder, *overrides):
         small_config(
             data, folder / str(index), *keys, *TWELVE_HEADS, BALANCED,
             f"model.tie_embeddings={index < 2}", f"model.qkv_bias={index % 2 == 1}", *overrides,
-            f"train.reach_penalty={0.5 * ('qdecay' in keys[0])}",
         )
         for index, keys in enumerate(MODELS)
     ]  # fmt: skip
@@ -47,7 +46,6 @@ def one_process(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("one")
     results = in_layout(metrics_of, configs(data, folder, "attention.backend=reference"))
     assert {"validation_loss", "z_loss", "gates/layer_1/head_11/off"} < results[0][-1].keys()
-    assert results[0][-1]["reach_penalty"] > 0.01
     return results
 
 
