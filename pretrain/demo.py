@@ -1,6 +1,9 @@
 """The whole pipeline, small: train QDecay and RoPE on short text, and test both on long text."""
 
 import itertools
+import math
+import os
+import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,6 +16,7 @@ from transformers.utils.logging import disable_progress_bar
 from data_prep import builtin
 from data_prep.dataset import Dataset
 from data_prep.prepare import prepare
+from pretrain.checkpoint.finding import checkpoint_paths
 from pretrain.config import Config
 from pretrain.config.evaluation import EvaluationConfig
 from pretrain.evaluation.evaluate import evaluate
@@ -34,6 +38,14 @@ _NOT_FOR_BASELINE = (
 )
 
 
+class Recipe(NamedTuple):
+    preset: str
+    keys: list[str]
+
+    def config(self, *more: str) -> Config:
+        return load_config(self.preset, [*self.keys, *more])
+
+
 class DemoRun(NamedTuple):
     config: Config
     model: Path
@@ -49,28 +61,27 @@ class DemoResult(NamedTuple):
 def run_demo(out: Path, overrides: Sequence[str] = ()) -> DemoResult:
     """Run again in the same folder, it goes on from what is done."""
     disable_progress_bar()
-    data, configs = out / "data", demo_configs(out, overrides)
-    numbers, first = itertools.count(1), configs[0]
-    stated = any(x.startswith(("evaluation.tasks", "evaluation.lengths")) for x in overrides)
-    goes_far = "facts" in first.data.sources and not stated
+    recipes = demo_recipes(out, overrides)
+    data, configs = out / "data", [x.config() for x in recipes]
+    first, numbers = configs[0], itertools.count(1)
 
     def announce(text: str) -> None:
-        print(f"\n[{next(numbers)}/{2 * len(configs) + 2}] {text}", file=sys.stderr, flush=True)
+        print(f"\n[{next(numbers)}/{len(configs) + 3}] {text}", file=sys.stderr, flush=True)
 
     announce("Preparing the text")
-    options = first.data.model_dump(
-        include={"tokenizer", "skip_bad", "deduplicate", "validation_share"}
-    )
-    for source in first.data.named_sources().values():
-        if source.inputs and not source.is_prepared:
-            prepare(source.inputs, source.path, text_key=source.text_key, **options)
-    if not data.exists():
-        prepare([builtin.PYTHON], data, validation_share=0.05)
+    _prepare(first, data)
+    names = " and ".join(map(name_of, configs))
+    announce(f"Training {names} on sequences of {first.train.seq_len:,} tokens")
+    if len(recipes) > 1 and not _has(overrides, "parallel.", "train.stop_after"):
+        _train_side_by_side(*recipes)
+    else:
+        for config in configs:
+            train(config)
 
     runs = []
+    is_stated = _has(overrides, "evaluation.tasks", "evaluation.lengths", "evaluation.rope_")
+    goes_far = "facts" in first.data.sources and not is_stated
     for config, prefix in zip(configs, ("", "baseline-"), strict=False):
-        announce(f"Training {name_of(config)} on sequences of {config.train.seq_len:,} tokens")
-        train(config)
         announce(f"Exporting {name_of(config)} to Hugging Face's format, and testing it")
         step = read_metrics(config.run_dir)[-1]["step"]
         if not (model := out / f"{prefix}model-{step}").exists():
@@ -87,25 +98,61 @@ def name_of(config: Config) -> str:
     return ",".join(config.model.pattern)
 
 
-def demo_configs(out: Path, overrides: Sequence[str]) -> list[Config]:
+def demo_recipes(out: Path, overrides: Sequence[str]) -> list[Recipe]:
     """A run, and RoPE to compare it with. On text alone there is no recall to compare."""
     run = f"run_dir={out / 'run'}"
     folder = [x for x in (run, *overrides) if x.startswith("run_dir=")][-1].partition("=")[2]
     stored = Path(folder, SETTINGS).expanduser()
     began_on_text = stored.exists() and yaml.safe_load(stored.read_bytes())["data"]["path"]
-    if began_on_text or any(x.startswith(_OWN_INPUT) for x in overrides):
-        return [load_config("demo", [run, f"data.path={out / 'data'}", *overrides])]
+    if began_on_text or _has(overrides, *_OWN_INPUT):
+        return [Recipe("demo", [run, f"data.path={out / 'data'}", *overrides])]
     folders = {"text": "data", "facts": "facts", "short": "short"}
     paths = [f"data.sources.{name}.path={out / x}" for name, x in folders.items()]
-    config = load_config("demo-recall", [run, *paths, *overrides])
-    if name_of(config) == "rope":
-        return [config]
+    ours = Recipe("demo-recall", [run, *paths, *overrides])
+    if name_of(config := ours.config()) == "rope":
+        return [ours]
     shared = [x for x in overrides if not x.startswith(_NOT_FOR_BASELINE)]
     own = [f"run_dir={out / 'baseline'}", "model.encoding=rope", "parallel.context=1"]
     store = default_address(config.run_dir)
     if choose_address(config.run_dir, config.tracking.uri) == store:
         own.append(f"tracking.uri={store.uri}")  # so that one `mlflow ui` shows both
-    return [config, load_config("demo-recall", [*paths, *shared, *own])]
+    return [ours, Recipe("demo-recall", [*paths, *shared, *own])]
+
+
+def _has(overrides: Sequence[str], *keys: str) -> bool:
+    return any(x.startswith(keys) for x in overrides)
+
+
+def _prepare(config: Config, text: Path) -> None:
+    keys = {"tokenizer", "skip_bad", "deduplicate", "validation_share"}
+    options = config.data.model_dump(include=keys)
+    for source in config.data.named_sources().values():
+        if source.inputs and not source.is_prepared:
+            prepare(source.inputs, source.path, text_key=source.text_key, **options)
+    if not text.exists():
+        prepare([builtin.PYTHON], text, validation_share=0.05)
+
+
+def _train_side_by_side(ours: Recipe, baseline: Recipe) -> None:
+    """A ring of two only slows so short a sequence, so the first run soon leaves it."""
+    config, other = ours.config("parallel.context=1"), baseline.config()
+    if not checkpoint_paths(config.run_dir):
+        steps = math.ceil(config.train.steps / 8)
+        print(f"The first {steps:,} steps split each sequence over two ranks.", file=sys.stderr)
+        train(ours.config(f"train.stop_after={steps}"))
+    print(
+        "\nIt goes on from its checkpoint on one rank, and rope trains beside it.", file=sys.stderr
+    )
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // 2)))
+    line = [sys.executable, "-P", "-m", "pretrain", "train", baseline.preset, *baseline.keys]
+    with subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            train(config)
+        except BaseException:
+            process.terminate()  # it saves, and stops
+            raise
+    if process.returncode:
+        train(other)  # here, where its error shows
 
 
 def _more_tests(config: Config) -> Iterator[EvaluationConfig]:

@@ -4,9 +4,13 @@ import pytest
 import yaml
 
 from pretrain.config.run import essentials
-from pretrain.demo import demo_configs
+from pretrain.demo import demo_recipes
 from pretrain.runs.folder import SETTINGS
 from pretrain.runs.loading import load_config
+
+
+def demo_configs(out, overrides):
+    return [recipe.config() for recipe in demo_recipes(out, overrides)]
 
 
 def test_the_baseline_differs_only_in_its_encoding(tmp_path):
