@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -19,8 +20,10 @@ from data_prep.prepare import prepare
 from pretrain.checkpoint.finding import checkpoint_paths
 from pretrain.config import Config
 from pretrain.config.evaluation import EvaluationConfig
+from pretrain.errors import StoppedError, UserError
 from pretrain.evaluation.evaluate import evaluate
 from pretrain.hf.export import export
+from pretrain.parallel.signals import catching_stops, stop_requested
 from pretrain.report.report import write_report
 from pretrain.runs.folder import SETTINGS
 from pretrain.runs.loading import load_config
@@ -35,6 +38,7 @@ _OWN_INPUT = ("data.path", "data.inputs", "data.text_key", "data.min_length", "i
 _NOT_FOR_BASELINE = (
     *("run_dir", "parallel.", "train.only_gates", "train.gate_lr_multiplier", "model.encoding"),
     *("model.layer_encodings", "model.qdecay.", "model.gape.", "model.decay.", "model.slope_order"),
+    "evaluation.gate_floor",
 )
 
 
@@ -104,13 +108,22 @@ def demo_recipes(out: Path, overrides: Sequence[str]) -> list[Recipe]:
     folder = [x for x in (run, *overrides) if x.startswith("run_dir=")][-1].partition("=")[2]
     stored = Path(folder, SETTINGS).expanduser()
     began_on_text = stored.exists() and yaml.safe_load(stored.read_bytes())["data"]["path"]
+    on_text = Recipe("demo", [run, f"data.path={out / 'data'}", *overrides])
     if began_on_text or _has(overrides, *_OWN_INPUT):
-        return [Recipe("demo", [run, f"data.path={out / 'data'}", *overrides])]
+        return [on_text]
     folders = {"text": "data", "facts": "facts", "short": "short"}
     paths = [f"data.sources.{name}.path={out / x}" for name, x in folders.items()]
     ours = Recipe("demo-recall", [run, *paths, *overrides])
-    if name_of(config := ours.config()) == "rope":
+    try:
+        config = ours.config()
+    except UserError as error:  # a key may suit only the other preset's sizes or schedule
+        on_text.config()
+        print(f"{error}\nSo the demo trains one run of `demo`, on text alone.", file=sys.stderr)
+        return [on_text]
+    if name_of(config) == "rope":
         return [ours]
+    if not (config.model.encoding_file or "rope" in config.model.sections):
+        ours = ours._replace(keys=[x for x in ours.keys if not x.startswith("evaluation.rope_")])
     shared = [x for x in overrides if not x.startswith(_NOT_FOR_BASELINE)]
     own = [f"run_dir={out / 'baseline'}", "model.encoding=rope", "parallel.context=1"]
     store = default_address(config.run_dir)
@@ -148,9 +161,14 @@ def _train_side_by_side(ours: Recipe, baseline: Recipe) -> None:
     with subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             train(config)
-        except BaseException:
-            process.terminate()  # it saves, and stops
-            raise
+            print("Waiting for rope to finish.", file=sys.stderr)
+            with catching_stops():
+                while process.poll() is None:
+                    if stop_requested():
+                        raise StoppedError
+                    time.sleep(0.1)
+        finally:
+            process.terminate()  # if it still runs, it saves and stops
     if process.returncode:
         train(other)  # here, where its error shows
 

@@ -34,13 +34,13 @@ def test_the_wheel_runs_the_demo(tmp_path):
     assert demo.returncode == 0, demo.stderr
     assert "context 2" in demo.stderr
     assert "attention backend cpu" in demo.stderr
-    words = demo.stdout.split()
-    loss, entropy = float(words[words.index("loss") + 1]), float(words[words.index("is") + 1][:-1])
+    loss, entropy = map(float, re.findall(r"(?:loss|entropy) is (\d+\.\d+)", demo.stdout))
     assert loss < entropy
     assert "warning" not in demo.stderr.lower()
     out = tmp_path / "runs" / "demo"
     assert (out / "model-60" / "model.safetensors").exists()
-    assert "Paired differences from rope" in (out / "report.html").read_text()
+    report = (out / "report.html").read_text()
+    assert "Paired differences from rope" in report
 
     table = [re.split(" {2,}", line) for line in demo.stdout.splitlines() if "  " in line]
     header, recall, dense, yarn, perplexity, _, _, pairs = (line[-5:] for line in table[:8])
@@ -55,4 +55,5 @@ def test_the_wheel_runs_the_demo(tmp_path):
     assert recall == [f"{mean('facts', int(n.replace(',', ''))):.0f}" for n in header]
     assert float(perplexity[2]) == pytest.approx(np.exp(mean("perplexity", 2048)), rel=0.005)
     assert pairs[-1] == f"{100 * mean('facts:inside', 65536, 'pairs'):.0f}"
+    assert all(x in report for x in ("facts at 64K", f"<td>{pairs[-1]}%</td>"))
     assert (site / "pretrain" / "configs" / "sites" / "gpu.yaml").exists()

@@ -16,7 +16,7 @@ _RECALL, _PAIRS = "Recall, %", "Pairs computed, %"
 _TITLES = {"facts": _RECALL, "perplexity": "Perplexity"}
 _NOTES = {
     _RECALL: "Recall is of a fact hidden in filler, from few samples. A guess gets 12.5.",
-    _PAIRS: "Pairs are of queries and keys. Dense attention computes all; a decay skips the faded.",
+    _PAIRS: "Pairs are of queries and keys, in whole tiles. A decay skips those that have faded.",
 }
 
 
@@ -36,9 +36,8 @@ def run(options: argparse.Namespace) -> None:
 
         result = run_demo(options.out, options.overrides)
     if losses := text_losses(result.runs[0].config):
-        print(
-            "\nValidation loss {:.2f} nats a token; the unigram entropy is {:.2f}.".format(*losses)
-        )
+        loss, entropy = (f"{x:.2f}" for x in losses)
+        print(f"\nOn text alone, the validation loss is {loss}; the unigram entropy is {entropy}.")
     print("", *_table(result.runs), sep="\n")
     print(f"\nThe report has the curves and the intervals: {result.report}\n\nNext:")
     for command in _next_commands(result):
@@ -67,9 +66,14 @@ def _table(runs: "list[DemoRun]") -> Iterator[str]:
         for number, (name, scores) in enumerate(by_name.items()):
             figures = (_figure(title, scores[n]) if n in scores else "-" for n in lengths)
             lines.append(["" if number else title, name, *figures])
-    yield f"Trained on {runs[0].config.train.seq_len:,} tokens at a time, and tested on more:\n"
+    first = runs[0].config
+    scale = first.evaluation.length_scale or first.model.length_scale
+    how = "" if scale == "none" else f", with the length scale `{scale}`"
+    yield f"Trained on {first.train.seq_len:,} tokens at a time. Tested at these lengths{how}:\n"
     yield from aligned(lines)
-    yield "\nA dash was not measured."
+    yield ""
+    if any("-" in line for line in lines):
+        yield "A dash was not measured."
     yield from (note for title, note in _NOTES.items() if cells.get(title))
 
 

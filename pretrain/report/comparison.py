@@ -1,6 +1,9 @@
 """The opening section: each run's main scores, and their differences from the baseline's."""
 
+import itertools
 from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from pretrain.evaluation.formatting import with_interval
 from pretrain.evaluation.intervals import Estimate, over_seeds
@@ -25,7 +28,7 @@ def comparison(page: Page, groups: Sequence[Group], baseline: Baseline) -> None:
     keys = [key for key in keys_of(groups) if key[0] in tasks]
     entries = entries_of(groups, keys)
     page.section("Comparison" if len(entries) > 1 else "Summary")
-    columns = [(task, _main_length(groups, keys, task)) for task in tasks]
+    columns = [(task, n) for task in tasks for n in _main_lengths(groups, keys, task)]
     header = ["", *(f"{x} at {tokens(n)}" if n else x for x, n in columns), "validation loss"]
     scores, differences, seen = [], [], set()
     for group, decoder in entries:
@@ -45,6 +48,7 @@ def comparison(page: Page, groups: Sequence[Group], baseline: Baseline) -> None:
             "Each run is paired with the baseline's of the same seed, and each sample with the "
             "same sample. Perplexities are ratios. Where there is no such pair, a cell is blank."
         )
+    _pairs_table(page, groups)
     for text in _notes(groups, tasks):
         page.note(text)
     header = ["run", "task", "length", "decoder", "baseline", "baseline decoder"]
@@ -52,11 +56,29 @@ def comparison(page: Page, groups: Sequence[Group], baseline: Baseline) -> None:
     page.csv("differences", header, list(_differences(groups, baseline, keys)))
 
 
-def _main_length(groups: Sequence[Group], keys: list[Key], task: str) -> int | None:
-    """The longest of those at which the most runs have a score."""
+def _pairs_table(page: Page, groups: Sequence[Group]) -> None:
+    """What pruning left, in the first `inside` evaluation that a run has at each length."""
+    shares: dict[str, dict[int, str]] = {}
+    for key, group in itertools.product(keys_of(groups), groups):
+        if key[1] and (found := [row["pairs"] for row in group.rows(key) if "pairs" in row]):
+            share = f"{np.mean(np.array(found, float)):.0%}"
+            shares.setdefault(group.name, {}).setdefault(key[1], share)
+    if lengths := sorted({n for own in shares.values() for n in own}):
+        page.heading("Query-key pairs computed")
+        rows = [[name, *(own.get(n, "") for n in lengths)] for name, own in shares.items()]
+        page.table(["", *map(tokens, lengths)], rows)
+        page.note(
+            "In the layers with a decay. Dense attention computes 100%, and at short lengths "
+            "whole tiles make it more."
+        )
+
+
+def _main_lengths(groups: Sequence[Group], keys: list[Key], task: str) -> list[int | None]:
+    """The longest of those at which the most runs have a score, and the longest of all."""
     scored = {(key[1], x.label) for key in keys if key[0] == task for x in groups if x.rows(key)}
     lengths = [length for length, _ in scored]
-    return max(lengths, key=lambda n: (lengths.count(n), n or 0))
+    shared = max(lengths, key=lambda n: (lengths.count(n), n or 0))
+    return list(dict.fromkeys([shared, max(lengths, key=lambda n: n or 0)]))
 
 
 def _notes(groups: Sequence[Group], tasks: list[str]) -> Iterator[str]:

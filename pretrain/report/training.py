@@ -56,8 +56,9 @@ def overview(page: Page, groups: Sequence[Group]) -> None:
     page.table(header, [[x.name, *map(_text, y[1:])] for x, y in zip(groups, rows, strict=True)])
     if any(run.curves for group in groups for run in group.runs):
         page.note(
-            "Losses are the means of the last 400th of the steps. Pairs are the share of the "
-            "causal triangle that attention computed at the end of training."
+            "Losses are the means of the last 0.25% of the steps. Pairs are the share of the "
+            "causal triangle that attention computed at the end of training. Whole tiles make it "
+            "over 1 at short lengths."
         )
     trained = [group for group in groups if group.runs[0].settings]
     columns = differing([group.runs[0].settings for group in trained])

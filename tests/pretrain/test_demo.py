@@ -5,6 +5,7 @@ import yaml
 
 from pretrain.config.run import essentials
 from pretrain.demo import demo_recipes
+from pretrain.errors import UserError
 from pretrain.runs.folder import SETTINGS
 from pretrain.runs.loading import load_config
 
@@ -41,3 +42,17 @@ def test_a_demo_that_began_on_text_alone_goes_on_so(tmp_path):
     began.run_dir.mkdir()
     (began.run_dir / SETTINGS).write_text(yaml.safe_dump(began.record()))
     assert demo_configs(tmp_path, []) == [began]
+
+
+def test_an_evaluation_key_goes_only_to_the_run_that_can_take_it(tmp_path):
+    keys = ["evaluation.gate_floor=1", "evaluation.rope_scaling=yarn", "evaluation.rope_factor=4"]
+    found = [x.evaluation for x in demo_configs(tmp_path, keys)]
+    assert [(x.gate_floor, x.rope_scaling) for x in found] == [(1, None), (None, "yarn")]
+
+
+def test_a_key_that_suits_only_the_text_preset_gets_it(tmp_path, capsys):
+    (config,) = demo_configs(tmp_path, ["train.warmup=0.8"])
+    assert (config.train.warmup, config.data.path) == (0.8, tmp_path / "data")
+    assert "on text alone" in capsys.readouterr().err
+    with pytest.raises(UserError, match="warmupp"):
+        demo_configs(tmp_path, ["train.warmupp=0.8"])
