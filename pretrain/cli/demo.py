@@ -51,8 +51,9 @@ def _table(runs: "list[DemoRun]") -> Iterator[str]:
     cells: dict[str, dict[str, dict[int | None, float]]] = {x: {} for x in _TITLES.values()}
     for config, _, results in runs:
         for row in (x for x in results if x["score"] is not None):
-            title, score = _TITLES.get(row["task"], row["task"]), row["score"]
-            if row["task"].endswith("inside"):
+            task: str = row["task"]
+            title, score = _TITLES.get(task, task), row["score"]
+            if task.endswith("inside"):
                 if "pairs" not in row:
                     continue
                 title, score = _PAIRS, 100 * statistics.fmean(map(statistics.fmean, row["pairs"]))
