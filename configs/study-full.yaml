@@ -23,19 +23,19 @@ sweep:
     evaluation.tasks=[perplexity,facts,facts_multikey] evaluation.length_scale=reach
   - model.encoding=rope,nope,alibi,fox,alibi+qdecay,fox+qdecay,p-rope+gape seed=0,1,2
     evaluation.tasks=[facts,facts_multikey] evaluation.length_scale=null,reach
-    evaluation.lengths=16k evaluation.samples=22
+    evaluation.lengths=16k evaluation.samples=11
   # YaRN, stretched to the longest length of each evaluation.
   - model.encoding=rope seed=0,1,2 evaluation.rope_scaling=yarn evaluation.rope_factor=16
     evaluation.tasks=[perplexity,facts,facts_multikey] evaluation.length_scale=null,reach
   - model.encoding=rope seed=0,1,2 evaluation.rope_scaling=yarn evaluation.rope_factor=128
     evaluation.tasks=[facts,facts_multikey] evaluation.length_scale=null,reach
-    evaluation.lengths=16k evaluation.samples=22
+    evaluation.lengths=16k evaluation.samples=11
   # Three windowed RoPE layers to one global NoPE layer, and so twice the others' depth.
   - model.layers=4 model.layer_encodings=[rope,rope,rope,nope] model.layer_windows=[32,32,32,0]
     seed=0,1,2 evaluation.tasks=[perplexity,facts,facts_multikey] evaluation.length_scale=null,reach
   - model.layers=4 model.layer_encodings=[rope,rope,rope,nope] model.layer_windows=[32,32,32,0]
     seed=0,1,2 evaluation.tasks=[facts,facts_multikey] evaluation.length_scale=null,reach
-    evaluation.lengths=16k evaluation.samples=22
+    evaluation.lengths=16k evaluation.samples=11
   # The retrofit: GAPE is added to the RoPE model, and only its gates are trained.
   - init_from=[model.encoding=rope] model.encoding=rope+gape model.gape.gain=1
     train.only_gates=true train.gate_lr_multiplier=10 train.steps=400
@@ -43,7 +43,7 @@ sweep:
   - init_from=[model.encoding=rope] model.encoding=rope+gape model.gape.gain=1
     train.only_gates=true train.gate_lr_multiplier=10 train.steps=400
     seed=0,1,2 evaluation.tasks=[facts,facts_multikey] evaluation.length_scale=null,reach
-    evaluation.lengths=16k evaluation.samples=22
+    evaluation.lengths=16k evaluation.samples=11
   # The four that recall best at 2K with the scale, in docs/results.md.
   - model.encoding=alibi+qdecay,fox+qdecay,fox,p-rope+gape seed=0,1,2
     evaluation.tasks=[facts,facts_multikey] evaluation.length_scale=reach
