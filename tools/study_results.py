@@ -4,96 +4,114 @@ python tools/study_results.py runs/study --figure docs/study.png
 """
 
 import argparse
+import functools
+import itertools
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import matplotlib
 import numpy as np
 
 from pretrain.evaluation.intervals import Estimate, mean, over_seeds, paired_gain
-from pretrain.evaluation.store import SAMPLES, read_settings
+from pretrain.evaluation.store import RESULTS, SAMPLES, read_settings
 from pretrain.report.figures import STYLE, Line, lines
 from pretrain.report.runs import Group, load_groups
 from pretrain.runs.metrics import read_metrics
 from pretrain.runs.rows import Row, read_rows
 
 LENGTHS = (128, 256, 512, 1024, 2048)
-TIMES = [f"{length // LENGTHS[0]}×" for length in LENGTHS]
+FAR, FARTHEST = 16_384, 65_536
 QDECAY, GAPE = "alibi+qdecay", "p-rope+gape"
-MAIN = ("rope", "alibi", QDECAY, GAPE)
-OTHERS = ("nope", "p-rope", "fox", "fox+qdecay", "rope+gape", "nope+gape")
+YARN, HYBRID, RETROFIT = "`rope` with YaRN", "the 3:1 hybrid", "`rope`, then GAPE"
+MAIN = ("rope", YARN, "nope", HYBRID, "alibi", "fox", QDECAY, "fox+qdecay", GAPE, RETROFIT)
+ONE_SEED = ("p-rope", "rope+gape", "nope+gape")
 GATES = tuple(f"{QDECAY},qdecay.{x}" for x in ("gate=softplus", "gate=sigmoid", "floor=1"))
-RETROFIT = "`rope`, with GAPE added afterwards"
+DRAWN = ("rope", YARN, HYBRID, "alibi", QDECAY, GAPE)
+RECALL = ("facts", "facts_multikey")
+
+
+class Case(NamedTuple):
+    """One figure of one model, over its seeds."""
+
+    name: str
+    task: str
+    length: int
+    scaled: bool = False
+    floor: float | None = None
+    decoder: str = "greedy"
 
 
 class Study:
     def __init__(self, folder: Path) -> None:
-        self.folders: dict[str, list[Path]] = {}
-        self.groups: dict[str, Group] = {}
-        retrofits = sorted(folder.glob("init_from=*/"))
-        for group in load_groups([x for x in sorted(folder.glob("*=*/")) if x not in retrofits]):
-            name = group.runs[0].name.removeprefix("encoding=").partition(",seed=")[0]
-            self.groups[name] = group
-            self.folders[name] = [folder / run.name for run in group.runs]
-        self.folders["retrofit"] = retrofits
-        runs = [run for group in load_groups(retrofits) for run in group.runs]
-        self.groups["retrofit"] = Group("retrofit", runs)
+        self.folders: dict[str, list[Path]] = defaultdict(list)
+        self._samples: dict[Case, dict[Path, dict[int, Row]]] = defaultdict(dict)
+        self._results: dict[Case, dict[Path, Row]] = defaultdict(dict)
+        for run in sorted(folder.glob("*=*/")):
+            name = run.name.removeprefix("encoding=").partition(",seed=")[0]
+            name = {"layers": HYBRID, "init_from": RETROFIT}.get(name.partition("=")[0], name)
+            self.folders[name].append(run)
+            for results in sorted(run.glob(f"evaluation-*/{RESULTS}")):
+                self._read(name, run, results.parent)
 
-    def score(self, name: str, task: str, length: int, decoder: str = "greedy") -> Estimate:
-        found = self.groups[name].estimate((task, length, decoder))
-        return Estimate(found["score"], found["low"], found["high"])
+    def _read(self, name: str, run: Path, out: Path) -> None:
+        settings = read_settings(out)
+        name = YARN if settings["rope_scaling"] else name
+        changes = (bool(settings["length_scale"]), settings["gate_floor"])
 
-    def rows(self, name: str, task: str, length: int, decoder: str = "greedy") -> list[Row]:
-        """One result for each seed."""
-        return self.groups[name].rows((task, length, decoder))
+        def case_of(row: Row) -> Case:
+            return Case(name, row["task"], row["length"], *changes, row["decoder"])
 
-    def samples(self, name: str, task: str, length: int, floor: float | None = None) -> list[Any]:
-        """For each seed, the rows of greedy decoding, in the order of their indexes."""
-        found, key = [], (task, length, "greedy")
-        for run in self.folders[name]:
-            outs = (x for x in run.glob("evaluation-*/") if _is_plain(read_settings(x), floor))
-            rows = {  # a sample that two evaluations have is the same in both
-                row["index"]: row
-                for out in sorted(outs)
-                for row in read_rows(out / SAMPLES)
-                if (row["task"], row["length"], row["decoder"]) == key
-            }
-            found.append([rows[index] for index in sorted(rows)])
-        return found
+        for row in read_rows(out / RESULTS):
+            self._results[case_of(row)][run] = row
+        for row in read_rows(out / SAMPLES):  # one that two evaluations have is the same in both
+            self._samples[case_of(row)].setdefault(run, {})[row["index"]] = row | {"prompt": ""}
 
+    def rows(self, case: Case) -> list[Row]:
+        """A result for each seed."""
+        return list(self._results[case].values())
 
-def _is_plain(settings: Row, floor: float | None) -> bool:
-    changes = (settings["length_scale"], settings["rope_scaling"], settings["seed"])
-    return settings["gate_floor"] == floor and not any(changes)
+    def samples(self, case: Case) -> list[list[Row]]:
+        """For each seed, in the order of their indexes."""
+        return [[rows[n] for n in sorted(rows)] for rows in self._samples[case].values()]
+
+    def score(self, case: Case) -> Estimate | None:
+        most = {"perplexity": math.inf, "facts:salience": 1}.get(case.task, 100)
+        seeds = [Estimate(x["score"], x["low"], x["high"]) for x in self.rows(case)]
+        return over_seeds(seeds, 0, most) if seeds else None
+
+    def difference(self, first: Case, second: Case, most: float = 100) -> Estimate | None:
+        """Paired by seed and by sample."""
+        if not (self.rows(first) and self.rows(second)):
+            return None
+        pairs = zip(self.samples(first), self.samples(second), strict=True)
+        return over_seeds([paired_gain(scores(x), scores(y), most) for x, y in pairs], -most, most)
+
+    def ratio(self, first: Case, second: Case) -> Estimate | None:
+        """Of two perplexities, whose samples hold losses."""
+        logs = None if first == second else self.difference(first, second, math.inf)
+        return logs and Estimate._make(None if x is None else math.exp(x) for x in logs)
 
 
 def shown(name: str) -> str:
     encoding, _, option = name.partition(",qdecay.")
-    return RETROFIT if name == "retrofit" else f"`{encoding}`{option and ', '}{option}"
+    return name if " " in name else f"`{encoding}`{option and ', '}{option}"
+
+
+def short(length: int) -> str:
+    return f"{length // 1024}K" if length >= 1024 else str(length)
 
 
 def scores(rows: Iterable[Row]) -> list[float]:
     return [row["score"] for row in rows]
 
 
-def difference(first: list[Any], second: list[Any], most: float = 100) -> Estimate:
-    """Paired by seed and by sample."""
-    pairs = zip(first, second, strict=True)
-    return over_seeds([paired_gain(scores(x), scores(y), most) for x, y in pairs], -most, most)
-
-
-def ratio(first: list[Any], second: list[Any]) -> Estimate:
-    """Of two perplexities, whose samples hold losses."""
-    if first == second:
-        return Estimate(1, None, None)
-    logs = difference(first, second, math.inf)
-    return Estimate._make(None if x is None else math.exp(x) for x in logs)
-
-
-def text(estimate: Estimate, digits: int = 0) -> str:
+def text(estimate: Estimate | None, digits: int = 0) -> str:
+    if estimate is None:
+        return ""
     score, low, high = (x is not None and f"{round(x, digits) + 0:.{digits}f}" for x in estimate)
     return (f"{score} [{low}, {high}]" if low else f"{score}").replace("-", "−")
 
@@ -104,124 +122,112 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> N
         print("|", " | ".join(row), "|")
 
 
-def by_length(title: str, rows: dict[str, Callable[[int], Estimate]], digits: int = 0) -> None:
-    body = ([name, *(text(cell(n), digits) for n in LENGTHS)] for name, cell in rows.items())
-    table(title, ["", *TIMES], body)
+def by_length(
+    title: str,
+    cases: dict[str, Sequence[Case]],
+    cell: Callable[..., Estimate | None],
+    lengths: Sequence[int] = LENGTHS,
+    digits: int = 0,
+) -> None:
+    """`cell` takes a row's cases, at each length in turn. A case with a length keeps it."""
+
+    def row_of(label: str) -> list[str]:
+        at = ([x._replace(length=x.length or n) for x in cases[label]] for n in lengths)
+        return [label, *(text(cell(*arguments), digits) for arguments in at)]
+
+    table(title, ["", *map(short, lengths)], map(row_of, cases))
 
 
-def recall_and_perplexity(study: Study) -> None:
-    names = (*MAIN, *OTHERS, *GATES, "retrofit")
-    recall = {shown(x): lambda n, x=x: study.score(x, "facts", n) for x in names}
-    recall[f"`{QDECAY}`, floor=1 in evaluation only"] = lambda n: study.score(
-        QDECAY, "facts", n, "greedy floor 1.0"
-    )
-    by_length("Recall", recall)
-    for name in names:
-        seeds = [[round(x) for x in scores(study.rows(name, "facts", n))] for n in LENGTHS]
-        print(f"{name}, by seed: {seeds}")
-    perplexity = {shown(x): lambda n, x=x: study.score(x, "perplexity", n) for x in names}
-    by_length("Perplexity", perplexity, 1)
+def recall(study: Study) -> None:
+    lengths = (*LENGTHS[::2], FAR, FARTHEST)
+    for task, scaled in itertools.product(RECALL, (False, True)):
+        title = f"{task}, {'with' if scaled else 'without'} the length scale"
+        own = {name: Case(name, task, 0, scaled) for name in MAIN}
+        cases = {shown(name): [case] for name, case in own.items()}
+        by_length(title, cases, study.score, lengths if scaled else lengths[:-1])
+        for name, case in own.items():
+            seeds = (scores(study.rows(case._replace(length=n))) for n in lengths)
+            print(f"{name}, by seed: {[list(map(round, x)) for x in seeds]}")
+        cases = {shown(x): [own[QDECAY], case] for x, case in own.items() if x != QDECAY}
+        by_length(f"{title}: {QDECAY}'s lead", cases, study.difference, (*LENGTHS, *lengths[3:]))
 
-    def facts(name: str, length: int, floor: float | None = None) -> list[Any]:
-        return study.samples(name, "facts", length, floor)
+    plain = {x: Case(x, "facts", 0) for x in (QDECAY, *GATES, *ONE_SEED, "rope", RETROFIT)}
+    floor = {f"`{QDECAY}`, floor=1 in evaluation only": plain[QDECAY]._replace(floor=1)}
+    others = {shown(x): plain[x] for x in (QDECAY, *GATES, *ONE_SEED)} | floor
+    by_length("Ablations", {label: [case] for label, case in others.items()}, study.score)
+    ablations = {shown(x): plain[x] for x in GATES} | floor
+    gains = {f"{QDECAY} − {label}": [plain[QDECAY], x] for label, x in ablations.items()}
+    gains["retrofit − rope"] = [plain[RETROFIT], plain["rope"]]
+    by_length("Differences in recall", gains, study.difference)
 
-    gains = {
-        f"{QDECAY} − {x}": lambda n, x=x: difference(facts(QDECAY, n), facts(x, n))
-        for x in ("rope", "alibi", GAPE, *GATES)
-    }
-    gains["− floor in evaluation"] = lambda n: difference(
-        facts(QDECAY, n), facts(QDECAY, n, floor=1)
-    )
-    gains["retrofit − rope"] = lambda n: difference(facts("retrofit", n), facts("rope", n))
-    by_length("Differences in recall", gains)
-
-    def losses(name: str, length: int) -> list[Any]:
-        return study.samples(name, "perplexity", length)
-
-    ratios = {
-        f"{x} / its 1×": lambda n, x=x: ratio(losses(x, n), losses(x, LENGTHS[0])) for x in MAIN
-    }
-    for name in (QDECAY, "retrofit"):
-        ratios[f"{name} / rope"] = lambda n, x=name: ratio(losses(x, n), losses("rope", n))
-    by_length("Ratios of perplexity", ratios, 2)
-
-    def between(least: float, most: float, length: int) -> Estimate:
-        seeds = (scores(x for x in y if least <= x["depth"] <= most) for y in facts(GAPE, length))
+    def between(least: float, most: float, case: Case) -> Estimate:
+        seeds = (scores(x for x in y if least <= x["depth"] <= most) for y in study.samples(case))
         return over_seeds([mean(values, 0, 100) for values in seeds], 0, 100)
 
-    depths = {"far": lambda n: between(0, 0.2, n), "near": lambda n: between(0.8, 1, n)}
-    by_length(f"{GAPE} by depth", depths)
+    for place, depths in {"far": (0, 0.2), "near": (0.8, 1)}.items():
+        cases = {GAPE: [Case(GAPE, "facts", 0)]}
+        by_length(f"{place} facts", cases, functools.partial(between, *depths))
 
 
-def inside(study: Study) -> None:
-    def entropy(name: str, length: int) -> str:
-        return text(mean(scores(study.rows(name, "perplexity:inside", length)), 0), 1)
-
-    def skipped(name: str, task: str) -> str:
-        rows = study.rows(name, f"{task}:inside", LENGTHS[-1])
-        if "pairs" not in rows[0]:
-            return "no decay"
-        return text(mean([100 * (1 - np.mean(row["pairs"])) for row in rows], 0))
+def held_out_text(study: Study) -> None:
+    first, last = LENGTHS[::4]
 
     def row_of(name: str) -> list[str]:
-        entropies = [entropy(name, n) for n in LENGTHS[::4]]
-        return [shown(name), *entropies, skipped(name, "perplexity"), skipped(name, "facts")]
+        base = Case(name, "perplexity", first)
+        ratios = (study.ratio(base._replace(length=last, scaled=x), base) for x in (False, True))
+        rows = study.rows(Case(name, "perplexity:inside", last))
+        pairs = [100 * np.mean(row["pairs"]) for row in rows if "pairs" in row]
+        share = text(mean(pairs, 0)) if pairs else ""
+        return [shown(name), text(study.score(base), 1), *(text(x, 2) for x in ratios), share]
 
-    header = ["", "Entropy, 1×", "16×", "Skipped at 16×, text", "facts"]
-    table("Inside", header, map(row_of, (*MAIN, *OTHERS, *GATES)))
+    header = ["", "Perplexity at 128", "2K over 128", "with the scale", "Pairs computed at 2K, %"]
+    table("Held-out text", header, map(row_of, (*MAIN, *GATES, *ONE_SEED)))
+    rope = Case("rope", "perplexity", 0)
+    ratios = {f"{x} / rope": [rope._replace(name=x), rope] for x in (QDECAY, RETROFIT)}
+    by_length("Ratios of perplexity", ratios, study.ratio, digits=2)
 
+
+def gates(study: Study) -> None:
     def show(title: str, values: Iterable[float], least: float = 0, most: float = math.inf) -> None:
         values = list(values)
         print(f"{title}: {text(mean(values, least, most), 2)}, of {np.round(values, 2)}")
 
     print()
-    rows = study.rows(GAPE, "perplexity:inside", LENGTHS[0])
+    rows = study.rows(Case(GAPE, "perplexity:inside", LENGTHS[0]))
     show("GAPE, least mean g of a head", (np.min(x["gate"]) for x in rows))
     show("GAPE, greatest", (np.max(x["gate"]) for x in rows))
     for layer in range(2):
         show(f"GAPE, mean g of layer {layer}", (np.mean(x["gate"][layer]) for x in rows))
-    for length in LENGTHS[::4]:
-        rows = study.rows(GAPE, "perplexity:inside", length)
-        pairs = ((np.ravel(x["gate"]), np.ravel(x["entropy"])) for x in rows)
-        correlations = (statistics.correlation(*pair) for pair in pairs)
-        show(f"GAPE, correlation of g and entropy over heads at {length}", correlations, -1, 1)
-        rows = study.rows(GAPE, "facts:inside", length)
-        show(
-            f"GAPE, % of keys protected at {length}", (100 * np.mean(x["landmarks"]) for x in rows)
-        )
+    pairs = ((np.ravel(x["gate"]), np.ravel(x["entropy"])) for x in rows)
+    correlations = (statistics.correlation(*pair) for pair in pairs)
+    show("GAPE, correlation of g and entropy over heads", correlations, -1, 1)
+    rows = study.rows(Case(GAPE, "facts:inside", LENGTHS[-1]))
+    show("GAPE, % of keys protected", (100 * np.mean(x["landmarks"]) for x in rows))
     show("GAPE, mean g at step 500", map(gate_at_500, study.folders[GAPE]))
     for task in ("perplexity", "facts"):
-        rows = study.rows(QDECAY, f"{task}:inside", LENGTHS[-1])
+        rows = study.rows(Case(QDECAY, f"{task}:inside", LENGTHS[-1]))
         show(f"QDecay, % of queries off, {task}", (100 * np.mean(x["off"]) for x in rows))
 
 
 def decoding(study: Study) -> None:
     def row_of(name: str, decoder: str, length: int) -> list[str]:
-        def gain(task: str, most: float) -> Estimate:
-            gains = [Estimate(**row["gain"]) for row in study.rows(name, task, length, decoder)]
-            return over_seeds(gains, -most, most)
+        def gain(task: str, most: float) -> Estimate | None:
+            greedy = Case(name, task, length)
+            return study.difference(greedy._replace(decoder=decoder), greedy, most)
 
-        top = statistics.fmean(100 * x["top_8"] for x in study.rows(name, "facts:salience", length))
+        salience = Case(name, "facts:salience", length)
+        top = statistics.fmean(100 * x["top_8"] for x in study.rows(salience))
         return [
-            *(f"`{name}`", f"`{decoder}`", TIMES[LENGTHS.index(length)]),
-            text(study.score(name, "facts:salience", length), 2),
-            f"{top:.0f}",
-            text(gain("facts:salience", 1), 2),
-            text(gain("facts", 100)),
+            *(f"`{name}`", f"`{decoder}`", short(length)),
+            *(text(study.score(salience), 2), f"{top:.0f}"),
+            *(text(gain("facts:salience", 1), 2), text(gain("facts", 100))),
         ]
 
-    header = [
-        "",
-        "Decoder",
-        "Length",
-        "Salience",
-        "In the top 8, %",
-        "PCD's gain in salience",
-        "in recall",
-    ]
     for length in LENGTHS[:3]:
-        by_seed = np.round(scores(study.rows("rope", "facts:salience", length)), 2)
+        by_seed = np.round(scores(study.rows(Case("rope", "facts:salience", length))), 2)
         print(f"rope, salience at {length} by seed: {by_seed}")
+    header = ["", "Decoder", "Length", "Salience", "In the top 8, %"]
+    header += ["PCD's gain in salience", "in recall"]
     cases = (("rope", "pcd"), ("rope", "pcd:ratio=0.01"), (QDECAY, "pcd"))
     table("PCD", header, (row_of(*case, n) for case in cases for n in LENGTHS[:3]))
 
@@ -244,28 +250,29 @@ def gate_at_500(run: Path) -> float:
 
 
 def draw(study: Study, path: Path) -> None:
-    series = []
-    for colour, name in enumerate(MAIN):
-        seeds = {n: scores(study.rows(name, "facts", n)) for n in LENGTHS}
+    lengths, series = (*LENGTHS, FAR, FARTHEST), []
+    for colour, name in enumerate(DRAWN):
+        found = {n: scores(study.rows(Case(name, "facts", n, scaled=True))) for n in lengths}
+        seeds = {n: values for n, values in found.items() if values}
         means = {n: statistics.fmean(values) for n, values in seeds.items()}
-        series.append(
-            Line(name, means, colour, band={n: (min(x), max(x)) for n, x in seeds.items()})
-        )
-    series.append(Line("a guess", dict.fromkeys(LENGTHS, 12.5), colour=7, dash=1))
+        band = {n: (min(x), max(x)) for n, x in seeds.items()}
+        series.append(Line(name.replace("`", ""), means, colour, band=band))
+    series.append(Line("a guess", dict.fromkeys(lengths, 12.5), colour=7, dash=1))
     with matplotlib.rc_context(STYLE):
         figure = lines(series, "length in tokens", "recall, %", lengths=True, marks=LENGTHS[:1])
-        figure.suptitle("Recall of unseen facts: the mean and the range of three seeds")
+        figure.suptitle("Recall with the length scale: the mean and the range of three seeds")
         figure.savefig(path, dpi=100)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("folder", type=Path, help="of `pretrain sweep study`")
+    parser.add_argument("folder", type=Path, help="of `pretrain sweep study-full`")
     parser.add_argument("--figure", type=Path, help="a .png, .svg or .pdf file")
     options = parser.parse_args()
     study = Study(options.folder)
-    recall_and_perplexity(study)
-    inside(study)
+    recall(study)
+    held_out_text(study)
+    gates(study)
     decoding(study)
     if (tuning := options.folder.with_name("study-defaults")).exists():
         defaults(tuning)

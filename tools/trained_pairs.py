@@ -1,16 +1,57 @@
-"""Count the query-key pairs that a trained model computes on real text.
+"""Count the query-key pairs that a trained model computes on real text, and time its attention.
 
-python tools/trained_pairs.py RUN_OR_EXPORT TEXT_FILE [--lengths 4096,65536]
+python tools/trained_pairs.py RUN_OR_EXPORT TEXT_FILE [--lengths 4096,65536] [--time]
 """
 
 import argparse
+import functools
 from pathlib import Path
+from typing import Any
 
 import torch
+from attention_peers import dense_peers
+from bench_attention import seconds, step
+from torch import Tensor
 
 from decay_attention import attention
 from pretrain.hf import modeling_decay
 from pretrain.hf.loading import load_model
+
+
+def calls_of(model: Any, tokens: Tensor) -> list[tuple[dict[str, Any], Tensor]]:
+    """Each layer's arguments to `attention`, and the pairs that each head computed."""
+    calls = []
+
+    def recording(q: Tensor, k: Tensor, v: Tensor, return_stats: bool = False, **more: Any) -> Any:
+        out, stats = attention(q, k, v, return_stats=True, **more)
+        if return_stats:  # the length scale is counting keys
+            return out, stats
+        calls.append(({"q": q, "k": k, "v": v, **more}, stats.pairs))
+        return out
+
+    modeling_decay.attention = recording
+    with torch.no_grad():
+        model(tokens.to(model.device), use_cache=False, logits_to_keep=1)
+    return calls
+
+
+def speed_up(layers: list[dict[str, Any]]) -> str:
+    """Forward and backward. A dense peer takes the same time for any head, so few are timed."""
+    ours = 0.0
+    for arguments in layers:
+        tensors = {
+            name: x.clone().requires_grad_(x.is_floating_point())
+            for name, x in arguments.items()
+            if isinstance(x, Tensor)
+        }
+        others = {name: x for name, x in arguments.items() if name not in tensors}
+        ours += seconds(functools.partial(step, functools.partial(attention, **others), tensors))
+    q = layers[0]["q"]
+    heads = min(q.shape[1], torch.get_num_threads()) if q.is_cpu else q.shape[1]
+    dense = {name: torch.randn_like(q[:, :heads]).requires_grad_() for name in "qkv"}
+    best = min(seconds(functools.partial(step, x, dense)) for x in dense_peers(q.device).values())
+    theirs = best * len(layers) * q.shape[1] / heads
+    return f"{ours:.3g} s against {theirs:.3g} s: {theirs / ours:.1f}×"
 
 
 def main() -> None:
@@ -18,27 +59,23 @@ def main() -> None:
     parser.add_argument("model", help="with a built-in decay encoding")
     parser.add_argument("text", type=Path)
     parser.add_argument("--lengths", default="4096,16384,65536")
+    parser.add_argument("--time", action="store_true", help="beside dense attention with no bias")
     options = parser.parse_args()
     model, tokenizer = load_model(options.model)
     tokens = tokenizer(options.text.read_text(encoding="utf-8"), return_tensors="pt")["input_ids"]
-    layers = []
-
-    def counting(q, k, v, *, rate, **others):
-        out, stats = attention(q, k, v, rate=rate, return_stats=True, **others)
-        triangle = q.shape[2] * (q.shape[2] + 1) / 2
-        layers.append((stats.pairs.double().mean() / triangle, (rate == 0).double().mean()))
-        return out
-
-    modeling_decay.attention = counting
-    print("| tokens | pairs computed, by layer | queries with rate 0, by layer |\n|---|---|---|")
+    header = ["tokens", "pairs computed", "by layer", "queries with rate 0, by layer"]
+    header += ["time"] * options.time
+    print("|", " | ".join(header), "|\n" + "|---" * len(header) + "|")
     for length in map(int, options.lengths.split(",")):
         if length > tokens.shape[1]:
             parser.error(f"{options.text} has only {tokens.shape[1]:,} tokens")
-        layers.clear()
-        with torch.no_grad():
-            model(tokens[:, :length].to(model.device), use_cache=False, logits_to_keep=1)
-        pairs, off = (", ".join(f"{x:.1%}" for x in column) for column in zip(*layers, strict=True))
-        print(f"| {length:,} | {pairs} | {off} |", flush=True)
+        layers, pairs = zip(*calls_of(model, tokens[:, :length]), strict=True)
+        shares = torch.stack(pairs).double().mean((1, 2)) / (length * (length + 1) / 2)
+        off = ((x["rate"] == 0).double().mean() for x in layers)
+        row = [f"{length:,}", f"{shares.mean():.1%}"]
+        row += [", ".join(f"{x:.1%}" for x in column) for column in (shares, off)]
+        row += [speed_up(list(layers))] if options.time else []
+        print("|", " | ".join(row), "|", flush=True)
 
 
 if __name__ == "__main__":
