@@ -30,10 +30,11 @@ sweep:
   - model.encoding=rope seed=0,1,2 evaluation.rope_scaling=yarn evaluation.rope_factor=128
     evaluation.tasks=[facts,facts_multikey] evaluation.length_scale=null,reach
     evaluation.lengths=16k evaluation.samples=11
-  # Three windowed RoPE layers to one global NoPE layer, and so twice the others' depth.
-  - model.layers=4 model.layer_encodings=[rope,rope,rope,nope] model.layer_windows=[32,32,32,0]
+  # One global NoPE layer to three windowed RoPE layers, and so twice the others' depth.
+  # With the global layer last, it learns to recall only within the window.
+  - model.layers=4 model.layer_encodings=[nope,rope,rope,rope] model.layer_windows=[0,32,32,32]
     seed=0,1,2 evaluation.tasks=[perplexity,facts,facts_multikey] evaluation.length_scale=null,reach
-  - model.layers=4 model.layer_encodings=[rope,rope,rope,nope] model.layer_windows=[32,32,32,0]
+  - model.layers=4 model.layer_encodings=[nope,rope,rope,rope] model.layer_windows=[0,32,32,32]
     seed=0,1,2 evaluation.tasks=[facts,facts_multikey] evaluation.length_scale=null,reach
     evaluation.lengths=16k evaluation.samples=11
   # The retrofit: GAPE is added to the RoPE model, and only its gates are trained.
@@ -45,6 +46,7 @@ sweep:
     seed=0,1,2 evaluation.tasks=[facts,facts_multikey] evaluation.length_scale=null,reach
     evaluation.lengths=16k evaluation.samples=11
   # The four that recall best at 2K with the scale, in docs/results.md.
-  - model.encoding=alibi+qdecay,fox+qdecay,fox,p-rope+gape seed=0,1,2
-    evaluation.tasks=[facts,facts_multikey] evaluation.length_scale=reach
-    evaluation.lengths=64k evaluation.samples=22
+  - model.encoding=alibi+qdecay,fox+qdecay,nope seed=0,1,2
+    evaluation.tasks=facts evaluation.length_scale=reach evaluation.lengths=64k evaluation.samples=22
+  - model.encoding=rope seed=0,1,2 evaluation.rope_scaling=yarn evaluation.rope_factor=512
+    evaluation.tasks=facts evaluation.length_scale=reach evaluation.lengths=64k evaluation.samples=22
