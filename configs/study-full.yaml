@@ -11,6 +11,11 @@ sweep:
   - model.encoding=alibi+qdecay seed=0,1,2 evaluation.tasks=facts evaluation.gate_floor=1
   - model.encoding=alibi+qdecay seed=0,1,2 evaluation.tasks=[facts,facts:salience]
     evaluation.lengths=[128,256,512] evaluation.decoders=[greedy,pcd]
+  # Does the length scale need a gate that reaches 0?
+  - model.encoding=alibi+qdecay model.qdecay.gate=sigmoid,softplus seed=0,1,2 evaluation.tasks=facts
+    evaluation.length_scale=reach evaluation.lengths=2k
+  - model.encoding=alibi+qdecay model.qdecay.floor=1 seed=0,1,2 evaluation.tasks=facts
+    evaluation.length_scale=reach evaluation.lengths=2k
   # The default ratio makes the smaller base 1 here. This one makes it 100.
   - model.encoding=rope seed=0,1,2 evaluation.tasks=[facts,facts:salience]
     evaluation.lengths=[128,256,512] evaluation.decoders=[greedy,pcd,pcd:ratio=0.01]

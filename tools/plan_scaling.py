@@ -9,7 +9,7 @@ from pretrain.runs.loading import load_config
 
 TOKENS_A_STEP, GPU_BYTES = 1 << 22, 80e9
 MODELS = {"first gates": "alibi+qdecay", "21% of pairs": "alibi+qdecay", "`rope`": "rope"}
-TRAINED_SHARE = 0.21  # what a small trained model keeps at 64K: see docs/benchmarks.md
+TRAINED_SHARE = 0.21  # about what a small trained model keeps at 64K: see docs/benchmarks.md
 
 
 def row(length: int, name: str, gpus: int) -> list[object]:

@@ -5,9 +5,9 @@ python tools/study_results.py runs/study --figure docs/study.png
 
 import argparse
 import functools
-import itertools
 import math
 import statistics
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -24,6 +24,7 @@ from pretrain.runs.metrics import read_metrics
 from pretrain.runs.rows import Row, read_rows
 
 LENGTHS = (128, 256, 512, 1024, 2048)
+SEEDS = 3
 FAR, FARTHEST = 16_384, 65_536
 QDECAY, GAPE = "alibi+qdecay", "p-rope+gape"
 YARN, HYBRID, RETROFIT = "`rope` with YaRN", "the 3:1 hybrid", "`rope`, then GAPE"
@@ -31,7 +32,6 @@ MAIN = ("rope", YARN, "nope", HYBRID, "alibi", "fox", QDECAY, "fox+qdecay", GAPE
 ONE_SEED = ("p-rope", "rope+gape", "nope+gape")
 GATES = tuple(f"{QDECAY},qdecay.{x}" for x in ("gate=softplus", "gate=sigmoid", "floor=1"))
 DRAWN = ("rope", YARN, HYBRID, "alibi", QDECAY, GAPE)
-RECALL = ("facts", "facts_multikey")
 
 
 class Case(NamedTuple):
@@ -66,13 +66,18 @@ class Study:
             return Case(name, row["task"], row["length"], *changes, row["decoder"])
 
         for row in read_rows(out / RESULTS):
-            self._results[case_of(row)][run] = row
+            first = self._results[case_of(row)].setdefault(run, row)
+            if not math.isclose(first["score"], row["score"], rel_tol=1e-4):
+                sys.exit(f"{run} has two scores for {case_of(row)}. Move {out} or the other away.")
         for row in read_rows(out / SAMPLES):  # one that two evaluations have is the same in both
             self._samples[case_of(row)].setdefault(run, {})[row["index"]] = row | {"prompt": ""}
 
     def rows(self, case: Case) -> list[Row]:
-        """A result for each seed."""
-        return list(self._results[case].values())
+        """A result for each seed, or none if the study does not measure this."""
+        rows = list(self._results[case].values())
+        if len(rows) not in (0, 1 if case.name in ONE_SEED else SEEDS):
+            sys.exit(f"{case} has {len(rows)} seeds. Let `pretrain sweep study-full` finish.")
+        return rows
 
     def samples(self, case: Case) -> list[list[Row]]:
         """For each seed, in the order of their indexes."""
@@ -103,6 +108,10 @@ def shown(name: str) -> str:
 
 def short(length: int) -> str:
     return f"{length // 1024}K" if length >= 1024 else str(length)
+
+
+def headings(columns: Iterable[tuple[int, bool]]) -> list[str]:
+    return ["", *(short(length) + ", with the scale" * scaled for length, scaled in columns)]
 
 
 def scores(rows: Iterable[Row]) -> list[float]:
@@ -139,24 +148,38 @@ def by_length(
 
 
 def recall(study: Study) -> None:
-    lengths = (*LENGTHS[::2], FAR, FARTHEST)
-    for task, scaled in itertools.product(RECALL, (False, True)):
-        title = f"{task}, {'with' if scaled else 'without'} the length scale"
-        own = {name: Case(name, task, 0, scaled) for name in MAIN}
-        cases = {shown(name): [case] for name, case in own.items()}
-        by_length(title, cases, study.score, lengths if scaled else lengths[:-1])
-        for name, case in own.items():
-            seeds = (scores(study.rows(case._replace(length=n))) for n in lengths)
-            print(f"{name}, by seed: {[list(map(round, x)) for x in seeds]}")
+    for scaled in (False, True):
+        title = f"Recall, {'with' if scaled else 'without'} the length scale"
+        lengths = (*LENGTHS[::2], FAR, FARTHEST)[: 4 + scaled]
+        own = {name: Case(name, "facts", 0, scaled) for name in MAIN}
+        by_length(title, {shown(name): [case] for name, case in own.items()}, study.score, lengths)
         cases = {shown(x): [own[QDECAY], case] for x, case in own.items() if x != QDECAY}
         by_length(f"{title}: {QDECAY}'s lead", cases, study.difference, (*LENGTHS, *lengths[3:]))
 
+    columns = [(LENGTHS[0], False), *((n, x) for x in (False, True) for n in (LENGTHS[-1], FAR))]
+
+    def row_of(name: str) -> list[str]:
+        return [
+            shown(name),
+            *(text(study.score(Case(name, "facts_multikey", *x))) for x in columns),
+        ]
+
+    table("With distractors", headings(columns), map(row_of, MAIN))
+
+
+def ablations(study: Study) -> None:
     plain = {x: Case(x, "facts", 0) for x in (QDECAY, *GATES, *ONE_SEED, "rope", RETROFIT)}
     floor = {f"`{QDECAY}`, floor=1 in evaluation only": plain[QDECAY]._replace(floor=1)}
     others = {shown(x): plain[x] for x in (QDECAY, *GATES, *ONE_SEED)} | floor
-    by_length("Ablations", {label: [case] for label, case in others.items()}, study.score)
-    ablations = {shown(x): plain[x] for x in GATES} | floor
-    gains = {f"{QDECAY} − {label}": [plain[QDECAY], x] for label, x in ablations.items()}
+    columns = [*((n, False) for n in LENGTHS), (LENGTHS[-1], True)]
+
+    def row_of(label: str) -> list[str]:
+        cases = (others[label]._replace(length=n, scaled=scaled) for n, scaled in columns)
+        return [label, *(text(study.score(case)) for case in cases)]
+
+    table("Ablations", headings(columns), map(row_of, others))
+    changed = {shown(x): plain[x] for x in GATES} | floor
+    gains = {f"{QDECAY} − {label}": [plain[QDECAY], x] for label, x in changed.items()}
     gains["retrofit − rope"] = [plain[RETROFIT], plain["rope"]]
     by_length("Differences in recall", gains, study.difference)
 
@@ -270,7 +293,12 @@ def main() -> None:
     parser.add_argument("--figure", type=Path, help="a .png, .svg or .pdf file")
     options = parser.parse_args()
     study = Study(options.folder)
+    if missing := [x for x in (*MAIN, *GATES, *ONE_SEED) if x != YARN and x not in study.folders]:
+        parser.error(
+            f"{options.folder} has no run of {missing[0]}. Run `pretrain sweep study-full`."
+        )
     recall(study)
+    ablations(study)
     held_out_text(study)
     gates(study)
     decoding(study)
