@@ -283,7 +283,7 @@ def draw(study: Study, path: Path) -> None:
     series.append(Line("a guess", dict.fromkeys(lengths, 12.5), colour=7, dash=1))
     with matplotlib.rc_context(STYLE):
         figure = lines(series, "length in tokens", "recall, %", lengths=True, marks=LENGTHS[:1])
-        figure.suptitle("Recall with the length scale: the mean and the range of three seeds")
+        figure.suptitle("With the length scale: mean and range of three seeds")
         figure.savefig(path, dpi=100)
 
 
