@@ -18,7 +18,7 @@ import numpy as np
 
 from pretrain.evaluation.intervals import Estimate, mean, over_seeds, paired_gain
 from pretrain.evaluation.store import RESULTS, SAMPLES, read_settings
-from pretrain.report.figures import STYLE, Line, lines
+from pretrain.report.figures import STYLE, Line, lines, tokens
 from pretrain.report.runs import Group, load_groups
 from pretrain.runs.metrics import read_metrics
 from pretrain.runs.rows import Row, read_rows
@@ -97,7 +97,7 @@ class Study:
 
     def ratio(self, first: Case, second: Case) -> Estimate | None:
         """Of two perplexities, whose samples hold losses."""
-        logs = None if first == second else self.difference(first, second, math.inf)
+        logs = self.difference(first, second, math.inf)
         return logs and Estimate._make(None if x is None else math.exp(x) for x in logs)
 
 
@@ -106,12 +106,8 @@ def shown(name: str) -> str:
     return name if " " in name else f"`{encoding}`{option and ', '}{option}"
 
 
-def short(length: int) -> str:
-    return f"{length // 1024}K" if length >= 1024 else str(length)
-
-
 def headings(columns: Iterable[tuple[int, bool]]) -> list[str]:
-    return ["", *(short(length) + ", with the scale" * scaled for length, scaled in columns)]
+    return ["", *(tokens(length) + ", with the scale" * scaled for length, scaled in columns)]
 
 
 def scores(rows: Iterable[Row]) -> list[float]:
@@ -138,13 +134,13 @@ def by_length(
     lengths: Sequence[int] = LENGTHS,
     digits: int = 0,
 ) -> None:
-    """`cell` takes a row's cases, at each length in turn. A case with a length keeps it."""
+    """`cell` takes a row's cases, at each length in turn."""
 
     def row_of(label: str) -> list[str]:
-        at = ([x._replace(length=x.length or n) for x in cases[label]] for n in lengths)
+        at = ([x._replace(length=n) for x in cases[label]] for n in lengths)
         return [label, *(text(cell(*arguments), digits) for arguments in at)]
 
-    table(title, ["", *map(short, lengths)], map(row_of, cases))
+    table(title, ["", *map(tokens, lengths)], map(row_of, cases))
 
 
 def recall(study: Study) -> None:
@@ -241,7 +237,7 @@ def decoding(study: Study) -> None:
         salience = Case(name, "facts:salience", length)
         top = statistics.fmean(100 * x["top_8"] for x in study.rows(salience))
         return [
-            *(f"`{name}`", f"`{decoder}`", short(length)),
+            *(f"`{name}`", f"`{decoder}`", tokens(length)),
             *(text(study.score(salience), 2), f"{top:.0f}"),
             *(text(gain("facts:salience", 1), 2), text(gain("facts", 100))),
         ]
