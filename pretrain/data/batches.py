@@ -26,6 +26,7 @@ class Batch(NamedTuple):
     targets: Tensor  # IGNORED where the next token is another document's, or there is none
     doc_ids: Tensor
     positions: Tensor  # from 0 in each document
+    has_next: Tensor  # whether the document goes on, target or not; False on padding
 
 
 class MicroBatch(NamedTuple):
@@ -35,6 +36,7 @@ class MicroBatch(NamedTuple):
     targets: Tensor
     doc_ids: Tensor
     positions: Tensor
+    has_next: Tensor
     boundaries: Boundaries | None = None  # for the backend that needs them
 
     def to(self, device: torch.device) -> "MicroBatch":
@@ -46,14 +48,17 @@ def pack(windows: Sequence[Window | None], length: int) -> Batch:
     """A short window is padded, and None is all padding."""
     tokens = np.zeros((len(windows), length), np.int64)
     targets, begins = np.full_like(tokens, IGNORED), np.zeros(tokens.shape, bool)
+    has_next = np.zeros_like(begins)
     for row, window in enumerate(windows):
         if window is not None:
             size = len(window.tokens)
             tokens[row, :size], targets[row, :size], begins[row, :size] = window
             begins[row, size : size + 1] = True
+            has_next[row, :size] = np.append(~begins[row, 1:size], window.targets[-1] != IGNORED)
     begins[:, 0] = False
     index = np.arange(length)
-    arrays = (tokens, targets, begins.cumsum(1), index - np.maximum.accumulate(begins * index, 1))
+    positions = index - np.maximum.accumulate(begins * index, 1)
+    arrays = (tokens, targets, begins.cumsum(1), positions, has_next)
     return Batch._make(map(torch.from_numpy, arrays))
 
 

@@ -33,7 +33,7 @@ class Packing(NamedTuple):
 
     doc_ids: Tensor
     positions: Tensor
-    counted: Tensor  # whether the token has a target
+    has_next: Tensor  # False on padding and a document's last token, whose outputs nothing reads
     boundaries: Boundaries | None
     # Attention's results by layer, from the forward pass until recompute takes them.
     kept: dict[int, Attended] | None
@@ -132,7 +132,7 @@ class ParallelAttention(nn.Module):
         if torch.is_grad_enabled():  # so not in validation, and once under recompute
             self.counters.pairs[self.layer] += result.pairs.sum()
             if self.counters.watch_gates:
-                self.counters.add_gates(self.encoding, encoded, packing.counted)
+                self.counters.add_gates(self.encoding, encoded, packing.has_next)
         elif packing.kept is not None:
             packing.kept[self.layer] = result
         return result.out

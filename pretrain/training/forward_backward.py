@@ -10,7 +10,6 @@ from torch import Tensor
 from pretrain.config import Config
 from pretrain.data.batches import MicroBatch
 from pretrain.model.attention import Packing
-from pretrain.model.loss import IGNORED
 from pretrain.model.transformer import Transformer
 from pretrain.parallel import patches
 from pretrain.parallel.tied_embedding import TiedEmbedding
@@ -91,6 +90,6 @@ def _model_inputs(
     batch: MicroBatch, config: Config, logits: bool = False
 ) -> tuple[Tensor, Packing, Tensor | None]:
     keeps = config.train.recompute == "keep_attention" and torch.is_grad_enabled()
-    tokens, targets, doc_ids, positions, boundaries = batch
-    packing = Packing(doc_ids, positions, targets != IGNORED, boundaries, {} if keeps else None)
+    tokens, targets, doc_ids, positions, has_next, boundaries = batch
+    packing = Packing(doc_ids, positions, has_next, boundaries, {} if keeps else None)
     return tokens, packing, None if logits else targets

@@ -112,7 +112,7 @@ def probe(trainer: Trainer) -> Probe:
     shard = tokens.to(trainer.device)[own]
     with torch.compiler.set_stance("force_eager"):  # it is not worth compiling for this shape
         found = trainer.forward_backward.evaluate(
-            [MicroBatch(shard, shard, 0 * own, own)], logits=True
+            [MicroBatch(shard, shard, 0 * own, own, own >= 0)], logits=True
         )
     logits = torch.zeros(length, len(ids), device=trainer.device)
     if found and trainer.data_rank == 0:

@@ -44,7 +44,8 @@ def trained_logits(config):
     from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 
     tokens = torch.tensor([list(TEXT.encode())])
-    batch = MicroBatch(tokens, tokens, torch.zeros_like(tokens), torch.arange(len(TEXT))[None])
+    positions = torch.arange(len(TEXT))[None]
+    batch = MicroBatch(tokens, tokens, torch.zeros_like(tokens), positions, positions >= 0)
     (logits,) = run_to_end(config).forward_backward.evaluate([batch], logits=True)
     return gather_from_tensor_model_parallel_region(logits)[:, 0, :257]
 
