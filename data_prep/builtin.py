@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from data_prep import facts
+from data_prep import facts, lookup
 from data_prep.errors import DataError
 
 PYTHON = "builtin:python"
-_FACTS = re.compile(r"builtin:facts/documents=([0-9]{1,10})/length=([0-9]{1,10})")
-_MAX_DOCUMENTS, _MAX_LENGTH = 10**9, 1 << 24
+_GENERATED = re.compile(r"builtin:(facts|lookup)((?:/\w+=[0-9]{1,10})*)")
+_MAX_DOCUMENTS, _MAX_LENGTH, _MAX_KEY_SIZE = 10**9, 1 << 24, 8
+_USUAL_PAIRS = 20
 
 
 class Facts(NamedTuple):
@@ -21,6 +22,38 @@ class Facts(NamedTuple):
 
     def texts(self, numbers: range) -> Iterator[str]:
         return (facts.document(number, self.length - 1) for number in numbers)
+
+    def version(self) -> str:
+        return str(facts.VERSION)
+
+    def limits(self) -> Iterator[tuple[str, int, int, int]]:
+        """For each option but `documents`: its name in an error, its value, and its range."""
+        yield "a length", self.length, facts.SHORTEST_DOCUMENT + 1, _MAX_LENGTH
+
+
+class Lookup(NamedTuple):
+    documents: int = 10_000
+    length: int = 128  # as in `Facts`
+    pairs: int | None = None  # by default the usual number, or as many as fit
+    key_size: int = 1
+
+    def texts(self, numbers: range) -> Iterator[list[tuple[str, bool]]]:
+        pairs = self.pairs or min(_USUAL_PAIRS, self._most_pairs())
+        return (lookup.document(n, self.length - 1, pairs, self.key_size) for n in numbers)
+
+    def version(self) -> str:
+        return lookup.version("training")
+
+    def limits(self) -> Iterator[tuple[str, int, int, int]]:
+        yield "a key_size", self.key_size, 1, _MAX_KEY_SIZE
+        yield "a length", self.length, 4 * (self.key_size + 1) + 1, _MAX_LENGTH
+        if self.pairs is not None:
+            yield "pairs, at this length and key_size,", self.pairs, 2, self._most_pairs()
+
+    def _most_pairs(self) -> int:
+        """Each comes twice, the second time as a question, and no two have the same key."""
+        fitting = (self.length - 1) // (2 * (self.key_size + 1))
+        return min(fitting, len(lookup.KEY_SYMBOLS) ** self.key_size)
 
 
 def is_builtin(name: str) -> bool:
@@ -35,16 +68,25 @@ def python_sources() -> str:
     return f"{glob.escape(str(folder))}/*.py"
 
 
-def parse_facts(name: str) -> Facts:
-    if not (match := _FACTS.fullmatch(name)):
-        raise DataError(
-            f"{name} is no built-in corpus. Write {PYTHON}, or with plain numbers, such as "
-            "builtin:facts/documents=10000/length=128."
-        )
-    found = Facts(*map(int, match.groups()))
+def parse_generated(name: str) -> Facts | Lookup:
+    """The corpus that a name such as `builtin:lookup/length=64` stands for."""
+    unknown = DataError(
+        f"{name} is no built-in corpus. Write {PYTHON}, builtin:lookup, or with plain numbers, "
+        "such as builtin:facts/documents=10000/length=128 or "
+        "builtin:lookup/documents=10000/length=128/pairs=20/key_size=1."
+    )
+    if not (match := _GENERATED.fullmatch(name)):
+        raise unknown
+    options = {key: int(value) for key, value in re.findall(r"(\w+)=(\d+)", match[2])}
+    if len(options) < match[2].count("/"):
+        raise DataError(f"{name}: give each option once.")
+    try:
+        found = Facts(**options) if match[1] == "facts" else Lookup(**options)
+    except TypeError:  # an option is unknown or missing
+        raise unknown from None
     if not 1 <= found.documents <= _MAX_DOCUMENTS:
         raise DataError(f"{name}: give from 1 to {_MAX_DOCUMENTS:,} documents.")
-    if not facts.SHORTEST_DOCUMENT < found.length <= _MAX_LENGTH:
-        least = facts.SHORTEST_DOCUMENT + 1
-        raise DataError(f"{name}: give a length from {least} to {_MAX_LENGTH:,}.")
+    for what, value, least, most in found.limits():
+        if not least <= value <= most:
+            raise DataError(f"{name}: give {what} from {least} to {most:,}.")
     return found

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from data_prep import builtin, facts, remote
+from data_prep import builtin, remote
 from data_prep.errors import DataError
 from data_prep.folders import Folders, glob_root, is_junk
 
@@ -35,9 +35,9 @@ def find_files(inputs: Sequence[str | Path], without: Sequence[Path] = ()) -> li
         if name == builtin.PYTHON:
             name = builtin.python_sources()
         elif builtin.is_builtin(name):
-            documents, length = builtin.parse_facts(name)
+            corpus = builtin.parse_generated(name)
             if _is_new(name, seen):
-                files.append(InputFile(name, documents * length, str(facts.VERSION)))
+                files.append(InputFile(name, corpus.documents * corpus.length, corpus.version()))
             continue
         try:
             for path in _expand(os.path.expanduser(name), folders):

@@ -75,7 +75,7 @@ def read_task(
     for part in task.parts:
         progress = _PartProgress(part.size, advance)
         if builtin.is_builtin(part.file.location):
-            yield from _generate_facts(part, progress.add)
+            yield from _generate(part, progress.add)
         else:
             with _local_copy(part.file, scratch) as path, _explaining_read_errors(part.file):
                 stream = _input_stream(part, path, text_key, progress.add)
@@ -84,13 +84,11 @@ def read_task(
         progress.add(part.size)
 
 
-def _generate_facts(
-    part: Part, count: Callable[[int], object]
-) -> Iterator[tuple[InputStream, Record]]:
-    facts = builtin.parse_facts(part.file.location)
+def _generate(part: Part, count: Callable[[int], object]) -> Iterator[tuple[InputStream, Record]]:
+    corpus = builtin.parse_generated(part.file.location)
     stream = InputStream(part.file.name, part.file.size, io.BytesIO, "", part.number, part.total)
-    for text in facts.texts(stream.part_range(facts.documents)):
-        count(facts.length)
+    for text in corpus.texts(stream.part_range(corpus.documents)):
+        count(corpus.length)
         yield stream, text
 
 

@@ -36,7 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         metavar="T[,T...]",
         help="perplexity, ruler or one of its tasks, needle, needle_near, needle_far, kv, vt_f1, "
-        "facts, facts_multikey, salience, inside, lm-eval:NAME, or your own as FILE.py:CLASS; "
+        "facts, facts_multikey, lookup, lookup_dense, salience, inside, lm-eval:NAME, "
+        "or your own as FILE.py:CLASS; "
         "T:likelihood scores by the answer's likelihood",
     )
     add("--lengths", default="", metavar="1024,4k", help="default: 1, 2 and 4 times a run's own")

@@ -17,6 +17,7 @@ RULER = (
 )
 FACT_TASKS = ("facts", "facts_multikey")
 PROMPT_TASKS = (*RULER, "kv", "vt_f1", "needle", "needle_near", "needle_far", *FACT_TASKS)
+LOOKUP_TASKS = ("lookup", "lookup_dense")  # whose answers are scored without generating
 MODES = ("likelihood", "salience", "inside")  # beside the default, which scores generated text
 HARNESS = "lm-eval"
 # Each option that names a file: where lm-eval gets it, and the tasks that read it.
@@ -71,13 +72,13 @@ def parse_task(text: str) -> list[tuple[str, str]]:
     name, _, mode = text.partition(":")
     if name == HARNESS and mode:
         return [(name, mode)]
-    known = (*PROMPT_TASKS, "perplexity", "ruler")
+    known = (*PROMPT_TASKS, *LOOKUP_TASKS, "perplexity", "ruler")
     if own := own_task(text):
         name, mode = own.name, own.mode
     elif name not in known:
         nearest = difflib.get_close_matches(name, (*known, *SHORTHANDS), 1, cutoff=0)[0]
         raise ValueError(f"there is no task {name!r}; the nearest is {nearest}")
-    modes = ("inside",) if name == "perplexity" else MODES
+    modes = ("inside",) if name in ("perplexity", *LOOKUP_TASKS) else MODES
     if mode not in ("", *modes):
         raise ValueError(f"{name} cannot be scored by {mode!r}; it has {', '.join(modes)}")
     return [(each, mode) for each in (RULER if name == "ruler" else (name,))]

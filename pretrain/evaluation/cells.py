@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pretrain.config.evaluation import EvaluationConfig
-from pretrain.config.task_names import HARNESS, generates_text, parse_task, task_label
+from pretrain.config.task_names import HARNESS, LOOKUP_TASKS, generates_text, parse_task, task_label
 from pretrain.decoding import decoder_named
 from pretrain.decoding.batch import left_padded
 from pretrain.decoding.decoder import Decoder, Rewriter
@@ -17,6 +17,7 @@ from pretrain.runs.rows import Row
 
 from .harness import Harness
 from .inside import look_inside
+from .lookup import Lookups
 from .perplexity import Passages, run_passages, target_count
 from .problems import ImpossibleError, PromptBuilder, RecallTask
 from .recall import describe, run_problems
@@ -24,7 +25,7 @@ from .responses import Responses
 from .summary import missing
 from .tasks import build_task, with_room_to_answer
 
-_PASSAGES, _INSIDE_PROMPTS = 32, 8  # samples, by default
+_PASSAGES, _LOOKUPS, _INSIDE_PROMPTS = 32, 32, 8  # samples, by default
 
 
 class Cell(NamedTuple):
@@ -80,6 +81,7 @@ class CellPlanner:
                         yield Benchmark(label, length, text, whole)
                         continue
                     make = self._on_documents if name == "perplexity" else self._on_problems
+                    make = self._on_lookups if name in LOOKUP_TASKS else make
                     samples, run = make(name, mode, length, decoder)
                 except ImpossibleError as error:
                     self.impossible.append(missing(label, length, text, str(error)))
@@ -106,6 +108,10 @@ class CellPlanner:
                 raise ImpossibleError(str(error)) from None
         elif name == HARNESS:
             raise ImpossibleError(f"{text} rewrites prompts, and lm-eval makes its own; drop it")
+        elif name in LOOKUP_TASKS:
+            raise ImpossibleError(
+                f"{text} rewrites a prompt for one question, and {name} asks many; drop it"
+            )
         return decoder
 
     def _on_harness(
@@ -148,6 +154,14 @@ class CellPlanner:
 
         wanted = self._settings.samples or builder.task.samples
         return (min(wanted, _INSIDE_PROMPTS) if mode == "inside" else wanted), run
+
+    def _on_lookups(self, name: str, mode: str, length: int, decoder: Decoder) -> tuple[int, Any]:
+        settings = self._settings
+        lookups = Lookups(name, length, self._tokenizer, settings.chat, settings.seed)
+        wanted = settings.samples or _LOOKUPS
+        if mode == "inside":
+            return min(wanted, _INSIDE_PROMPTS), functools.partial(lookups.inside, self._model)
+        return wanted, functools.partial(lookups.run, self._model, decoder)
 
     def _on_documents(self, _: str, mode: str, length: int, __: Decoder) -> tuple[int, Any]:
         passages, targets = self._passages, target_count(self._settings.lengths)

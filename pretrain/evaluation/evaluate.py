@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from data_prep import facts, remote
+from data_prep import facts, lookup, remote
 from data_prep.errors import DataError
 from data_prep.inputs import find_files
 from data_prep.tasks import digest
@@ -19,6 +19,7 @@ from pretrain.config.task_names import (
     FACT_TASKS,
     FILES,
     HARNESS,
+    LOOKUP_TASKS,
     generates_text,
     own_task,
     parse_task,
@@ -107,6 +108,7 @@ def evaluate(
             basis += [versions.get("corpus")] if name.startswith(("needle", "perplexity")) else []
             basis += planner.targets if name == "perplexity" else []
             basis += [facts.VERSION] if name in FACT_TASKS else []
+            basis += [lookup.version("evaluation")] if name in LOOKUP_TASKS else []
         identity[_basis_key(name)] = hashlib.sha256(ascii(basis).encode()).hexdigest()[:12]
     rewound = f"{evaluated.run_dir} has been rewound to before step {evaluated.step}"
     if evaluated.is_set_aside:

@@ -42,24 +42,44 @@ def mean(values: Sequence[float], least: float = -math.inf, most: float = math.i
     """Student's interval. If every value is `least` or `most`, Wilson's, which is never empty."""
     count, centre = len(values), statistics.fmean(values)
     if set(values) <= {least, most}:
-        share, shift = (centre - least) / (most - least), _Z**2 / count
-        half = math.sqrt(shift * share * (1 - share) + shift**2 / 4)
-        low, high = (
-            least + (most - least) * (share + shift / 2 + x) / (1 + shift) for x in (-half, half)
-        )
-        return Estimate(centre, max(least, min(low, centre)), min(most, max(high, centre)))
+        return _wilson(centre, count, least, most)
     if count == 1 or not math.isfinite(centre):
         return Estimate(centre, None, None)
     half = float(stdtrit(count - 1, 0.975)) * statistics.stdev(values) / math.sqrt(count)
     return Estimate(centre, max(least, centre - half), min(most, centre + half))
 
 
+def clustered_mean(scores: Sequence[float], questions: int) -> Estimate:
+    """The mean of samples' scores, each the per cent of its questions that were answered rightly.
+
+    A sample's questions may fail together. So this is Wilson's interval for as many independent
+    questions as would give the variance seen between samples, and never more than all `questions`.
+    That number is then cut by (z / t)², since a few samples tell little of a variance.
+    """
+    count, centre = len(scores), statistics.fmean(scores)
+    if count == 1:
+        return _wilson(centre, 1, 0, 100)
+    variance = statistics.variance(scores) / count
+    effective = min(questions, centre * (100 - centre) / variance) if variance else questions
+    return _wilson(centre, effective * (_Z / float(stdtrit(count - 1, 0.975))) ** 2, 0, 100)
+
+
+def _wilson(centre: float, count: float, least: float, most: float) -> Estimate:
+    share, shift = (centre - least) / (most - least), _Z**2 / count
+    half = math.sqrt(shift * share * (1 - share) + shift**2 / 4)
+    low, high = (
+        least + (most - least) * (share + shift / 2 + x) / (1 + shift) for x in (-half, half)
+    )
+    return Estimate(centre, max(least, min(low, centre)), min(most, max(high, centre)))
+
+
 def paired_gain(values: Sequence[float], baseline: Sequence[float], most: float) -> Estimate:
     """On the same samples, each scored from 0 to `most`."""
     gains = [value - other for value, other in zip(values, baseline, strict=True)]
-    if not any(gains):  # no sample differs, so bound the share that might
-        bound = most * (1 - 0.05 ** (1 / len(gains)))
-        return Estimate(0.0, -bound, bound)
+    gain, are_alike = gains[0], len(gains) > 1 and len(set(gains)) == 1
+    if not any(gains) or (are_alike and abs(gain) < most < math.inf):
+        share = 1 - 0.05 ** (1 / len(gains))  # bounds the samples that might gain otherwise
+        return Estimate(float(gain), gain - share * (most + gain), gain + share * (most - gain))
     return mean(gains, -most, most)
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from pretrain.config.task_names import HARNESS, parse_task
+from pretrain.config.task_names import HARNESS, LOOKUP_TASKS, parse_task
 from pretrain.runs.rows import Row
 
-from .intervals import Estimate, mean, metric_bounds, paired_gain
+from .intervals import Estimate, clustered_mean, mean, metric_bounds, paired_gain
 
 _BY_HEAD = ("entropy", "needle_mass", "gate", "off", "landmarks", "reach", "pairs")
 _EXCERPT = 300  # characters
@@ -48,6 +48,9 @@ def summarise(samples: Iterable[Row]) -> Iterator[Row]:
             estimate, details = _exp(mean(scores, 0)), _by_position(rows)
         else:
             estimate, details = mean(scores, 0, most), _recall(rows)
+            if name in LOOKUP_TASKS:
+                details |= _lookups(rows)
+                estimate = clustered_mean(scores, details["questions"])
             greedy = cells.get((task, length, "greedy"), {}) if decoder != "greedy" else {}
             both = [n for n in by_index if greedy.get(n, {}).get("score") is not None]
             if both:
@@ -92,6 +95,18 @@ def _recall(rows: list[Row]) -> Row:
         logs = [row["log_probability"] for row in rows]
         details["log_probability"] = None if None in logs else statistics.fmean(logs)
     return details
+
+
+def _lookups(rows: list[Row]) -> Row:
+    by_depth = defaultdict(list)
+    for row in rows:
+        for depth, right in zip(row["depths"], row["right"], strict=True):
+            by_depth[round(depth, 1)].append(100 * right)
+    return {
+        "questions": sum(map(len, by_depth.values())),
+        "chance": statistics.fmean(row["chance"] for row in rows),
+        "by_depth": {str(x): statistics.fmean(by_depth[x]) for x in sorted(by_depth)},
+    }
 
 
 def _inside(rows: list[Row]) -> Row:

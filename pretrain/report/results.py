@@ -15,7 +15,10 @@ from .page import MISSING, Page
 from .paired import Baseline
 from .runs import Group, Key, kind_of
 
-_DETAILS = ("gain", "median_rank", "top_8", "log_probability", "by_depth", "by_position")
+_DETAILS = (
+    *("gain", "median_rank", "top_8", "log_probability", "by_depth", "by_position"),
+    *("questions", "chance"),
+)
 _SECTIONS = {  # the kind of task: a title, and what its score is
     "recall": ("Recall", "score, 0 to 100"),
     "perplexity": ("Perplexity", "perplexity of the same last tokens"),
@@ -136,6 +139,9 @@ def _task(
         table(lambda group, key: difference_text(baseline, group, key, keys))
 
     every = [row for group in groups for row in _rows(group, keys)]
+    if chances := {row["length"]: row["chance"] for row in every if "chance" in row}:
+        levels = ", ".join(f"{chances[n]:.1f} at {tokens(n)}" for n in sorted(chances))
+        page.note(f"Chance, the best guess that ignores the key, is {levels}.")
     if len({row.get("basis") for row in every}) > 1:
         page.note("Take care: these were not all measured on the same text.")
     if old := [x.name for x in groups if any(map(_may_be_wrong, _rows(x, keys)))]:
