@@ -14,16 +14,17 @@ import numpy as np
 from data_prep.atomic import atomic_file
 from data_prep.checksums import hash_file, join_checksums
 from data_prep.length_index import write_length_index
-from data_prep.manifest import INDEX_ROW, SPLITS, Manifest, Split, StoredFile
+from data_prep.manifest import INDEX_ROW, SPLITS, Answers, Manifest, Split, StoredFile
 from data_prep.pool import ProgressCallback, run_jobs
 from data_prep.selection import OUTCOMES, Selection, find_duplicates, outcomes
 from data_prep.task_file import TaskFile
 from data_prep.tokenizer import DocumentTokenizer
-from data_prep.writer import DATA_OFFSET, END_OF_ARCHIVE, sample, sample_bytes
+from data_prep.writer import DATA_OFFSET, END_OF_ARCHIVE, FLAG, member, member_bytes
 
 SHARD_BYTES = 1 << 30  # large, because clusters limit file counts; no document is split
 _LOCATION = np.dtype([(name, "<i8") for name in ("ordinal", "task", "offset", "length")])
 _LOCATIONS_AT_ONCE = 1 << 12
+_NEGATED = bytes.maketrans(b"\0\1", b"\1\0")
 
 
 class _Shard(NamedTuple):
@@ -70,8 +71,11 @@ def assemble(
 class _SplitIndex:
     """Assigns a split's documents to shards and offsets, without reading their tokens."""
 
-    def __init__(self, split: str, scratch: Path, tokenizer: DocumentTokenizer) -> None:
+    def __init__(
+        self, split: str, scratch: Path, tasks: Sequence[TaskFile], tokenizer: DocumentTokenizer
+    ) -> None:
         self.split, self._tokenizer, self.documents, self.tokens = split, tokenizer, 0, 0
+        self._tasks, self._has_flags = tasks, _has_flags(tasks)
         self._rows, self._locations = scratch / f"{split}.index", scratch / f"{split}.locations"
         self.shards: list[_Shard] = []
         for path in (self._rows, self._locations):
@@ -86,7 +90,8 @@ class _SplitIndex:
                 self.shards[-1],
                 locations["length"] + len(self._tokenizer.prefix_ids) + 1,
             )
-            sizes = sample_bytes(lengths, self._tokenizer.dtype)
+            sizes = member_bytes(lengths, self._tokenizer.dtype)
+            sizes += self._has_flags * member_bytes(lengths, FLAG)
             starts = shard.size + sizes.cumsum() - sizes
             count = int(np.searchsorted(starts, SHARD_BYTES))
             rows = np.empty(len(locations), INDEX_ROW)
@@ -111,13 +116,27 @@ class _SplitIndex:
             hash_file(folder, path.rename(folder / path.name).name, path.parent)
             for path in (self._rows, by_length)
         )
-        return Split(self.documents, self.tokens, index, length_index, shards)
+        answers = self._count_answers() if self._has_flags else None
+        return Split(self.documents, self.tokens, index, length_index, shards, answers)
+
+    def _count_answers(self) -> Answers:
+        count = targets = longest_text = 0
+        for shard in self.shards:
+            for _, _, flags in _documents(shard, self._tasks, self._tokenizer):
+                count, targets = count + flags.count(b"\0\1"), targets + flags.count(1, 1)
+                longest_text = longest_text if 0 in flags else max(longest_text, len(flags))
+        return Answers(count, targets, longest_text)
+
+
+def _has_flags(tasks: Sequence[TaskFile]) -> bool:
+    """If any document has answers, all are stored with flags."""
+    return any(task.flags_at is not None for task in tasks)
 
 
 def _index(
     tasks: Sequence[TaskFile], scratch: Path, tokenizer: DocumentTokenizer, selection: Selection
 ) -> tuple[list[_SplitIndex], dict[str, int]]:
-    indexes = [_SplitIndex(split, scratch, tokenizer) for split in SPLITS]
+    indexes = [_SplitIndex(split, scratch, tasks, tokenizer) for split in SPLITS]
     counts, first = np.zeros(len(OUTCOMES), np.int64), 0
     for number, task in enumerate(tasks):
         position = 0
@@ -160,18 +179,36 @@ def _write_shard(
 def _samples(
     shard: _Shard, tasks: Sequence[TaskFile], tokenizer: DocumentTokenizer
 ) -> Iterator[bytes]:
-    dtype, size = tokenizer.dtype, tokenizer.dtype.itemsize
+    pending = bytearray()
+    for ordinal, ids, flags in _documents(shard, tasks, tokenizer):
+        pending += member(ordinal, ids, tokenizer.dtype)
+        if flags:
+            pending += member(ordinal, flags, FLAG)
+        if len(pending) >= 1 << 20:
+            yield bytes(pending)
+            pending.clear()
+    yield bytes(pending)
+
+
+def _documents(
+    shard: _Shard, tasks: Sequence[TaskFile], tokenizer: DocumentTokenizer
+) -> Iterator[tuple[int, bytes, bytes]]:
+    """Each document's ordinal, ids and target flags as they are stored, with the added tokens."""
+    dtype, size, has_flags = tokenizer.dtype, tokenizer.dtype.itemsize, _has_flags(tasks)
     prefix, eos = (np.array(x, dtype).tobytes() for x in (tokenizer.prefix_ids, tokenizer.eos_id))
-    for task, locations in itertools.groupby(_locations(shard), lambda location: location[1]):
-        with tasks[task].path.open("rb", buffering=1 << 18) as file:
-            pending = bytearray()
+    for number, locations in itertools.groupby(_locations(shard), lambda location: location[1]):
+        task, first = tasks[number], sum(x.documents for x in tasks[:number])
+        with task.path.open("rb", buffering=1 << 18) as file, task.path.open("rb") as flags_file:
             for ordinal, _, offset, length in locations:
                 file.seek(offset * size)
-                pending += sample(ordinal, prefix + file.read(length * size) + eos, dtype)
-                if len(pending) >= 1 << 20:
-                    yield bytes(pending)
-                    pending.clear()
-            yield bytes(pending)
+                if task.flags_at is None:
+                    flags = b"\1" * (length + 1) if has_flags else b""
+                else:
+                    flags_file.seek(task.flags_at + offset + ordinal - first)
+                    flags = flags_file.read(length + 1).translate(_NEGATED)
+                # BOS is flagged as the first token is, so a document with no prompt has no 0.
+                flags = flags[:1] * len(tokenizer.prefix_ids) + flags
+                yield ordinal, prefix + file.read(length * size) + eos, flags
 
 
 def _locations(shard: _Shard) -> Iterator[tuple[int, ...]]:

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from data_prep.index import Index, Row
-from data_prep.manifest import SPLITS, TOKENIZER_FOLDER, Manifest, StoredFile, token_dtype
+from data_prep.manifest import SPLITS, TOKENIZER_FOLDER, Answers, Manifest, StoredFile, token_dtype
 from data_prep.stored_files import StoredFiles
-from data_prep.writer import DATA_OFFSET, sample_key
+from data_prep.writer import DATA_OFFSET, FLAG, member_bytes, sample_key
 
 _Piece = tuple[int, int, int, int, int]  # a row's shard, offset and ordinal; a range of its tokens
 
@@ -33,6 +33,8 @@ class Dataset:
         self.eos_id: int = tokenizer.eos_id
         self.fingerprint: str = self.manifest.fingerprint()
         self.tokenizer_dir: Path = self.path / TOKENIZER_FOLDER
+        # If so, only some tokens are targets.
+        self.has_answers: bool = self.manifest.splits["train"].answers is not None
         self._dtype = token_dtype(self.manifest.dtype)
         splits, size = self.manifest.splits.items(), self._dtype.itemsize
         self._indexes = {name: Index(files, x.index, x, size) for name, x in splits}
@@ -50,6 +52,12 @@ class Dataset:
     def count(self, split: str, min_length: int = 0) -> int:
         """The number of documents in that stream."""
         return self._stream(split, min_length)[1]
+
+    def answers(self, split: str) -> Answers:
+        """The counts of a split's answers and targets. Plain text has no answers."""
+        own = self.manifest.splits[split]
+        longest = self.length(split, 0) if own.documents else 0
+        return own.answers or Answers(0, own.tokens - own.documents, longest)
 
     def read(
         self, split: str, start: int, stop: int, min_length: int = 0
@@ -99,6 +107,11 @@ class Dataset:
         row = index.row(rank)
         return self._ids(index, [(row.shard, row.offset, row.ordinal, start, stop)])
 
+    def read_targets(self, split: str, rank: int, start: int, stop: int) -> np.ndarray:
+        """Whether each token in a range of that document is a target, if `has_answers`."""
+        index = self._length_indexes[split]
+        return self._flags(index, index.row(rank), start, stop)
+
     def document_start(self, split: str, rank: int, min_length: int = 0) -> int:
         """Where that document begins in the stream that `read` gives."""
         (index, count), row = self._stream(split, min_length), self._length_indexes[split].row(rank)
@@ -117,6 +130,11 @@ class Dataset:
     def _text_ids(self, index: Index, row: Row) -> np.ndarray:
         prefix = len(self.manifest.tokenizer.prefix_ids)
         return self._ids(index, [(row.shard, row.offset, row.ordinal, prefix, row.length - 1)])
+
+    def _flags(self, index: Index, row: Row, start: int, stop: int) -> np.ndarray:
+        at = row.offset + member_bytes(row.length, self._dtype)  # in the member after the ids
+        (content,) = self._files.read(index.shards[row.shard], [(at + start, at + stop)])
+        return np.frombuffer(content, FLAG)
 
     def _ids(self, index: Index, pieces: Sequence[_Piece]) -> np.ndarray:
         parts = [

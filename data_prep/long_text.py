@@ -25,19 +25,27 @@ class UnsplittableError(Exception):
 class _Piece(NamedTuple):
     start: int
     stop: int
-    tokens: np.ndarray  # a row each: the id, and the character at which it begins
+    tokens: np.ndarray  # a row each: the id, and the characters at which it begins and ends
 
     def between(self, start: int, stop: int) -> np.ndarray:
         reached = np.maximum.accumulate(self.tokens[:, 1])  # a trimmed offset may be out of order
         return self.tokens[slice(*reached.searchsorted([start, stop]))]
 
 
-def encode_in_pieces(backend: Tokenizer, text: str) -> np.ndarray:
+def encode_with_offsets(backend: Tokenizer, text: str, start: int = 0) -> np.ndarray:
+    """[tokens, 3]: each id and its range of characters, counted from `start`."""
+    # Unlike `encode`, this releases the GIL.
+    (found,) = backend.encode_batch([text], add_special_tokens=False)
+    offsets = start + np.array(found.offsets, np.int64).reshape(-1, 2)
+    return np.column_stack([np.array(found.ids, np.int64), offsets])
+
+
+def encode_in_pieces(backend: Tokenizer, text: str, columns: int | slice = 0) -> np.ndarray:
+    """Those columns of `encode_with_offsets`: by default, the ids."""
+
     def encode(start: int, size: int) -> _Piece:
-        # Unlike `encode`, this releases the GIL.
-        (found,) = backend.encode_batch([text[start : start + size]], add_special_tokens=False)
-        columns = (found.ids, [start + offset for offset, _ in found.offsets])
-        return _Piece(start, start + size, np.array(columns, np.int64).T)
+        tokens = encode_with_offsets(backend, text[start : start + size], start)
+        return _Piece(start, start + size, tokens)
 
     parts, done, piece = [], 0, encode(0, PIECE)
     while piece.stop < len(text):
@@ -47,10 +55,11 @@ def encode_in_pieces(backend: Tokenizer, text: str) -> np.ndarray:
             middle = (latest + MARGIN, latest + 2 * MARGIN)
             ours = piece.between(*middle)
             if len(ours) and np.array_equal(ours, later.between(*middle)):
-                parts.append(piece.between(done, middle[0])[:, 0].astype(np.uint32))
+                parts.append(piece.between(done, middle[0])[:, columns].astype(np.uint32))
                 done, piece = middle[0], later
                 continue
         if (size := piece.stop - piece.start + PIECE) > LONGEST_PIECE:
             raise UnsplittableError(piece.start)
         piece = encode(piece.start, size)
-    return np.concatenate([*parts, piece.between(done, len(text) + 1)[:, 0].astype(np.uint32)])
+    parts.append(piece.between(done, len(text) + 1)[:, columns].astype(np.uint32))
+    return np.concatenate(parts)

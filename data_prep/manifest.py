@@ -11,7 +11,7 @@ import numpy as np
 from data_prep.atomic import atomic_file
 from data_prep.errors import DataError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it adds answers; plain text is still written as version 1
 MANIFEST = "manifest.json"
 CHECKSUMS = "checksums"
 TOKENIZER_FOLDER = "tokenizer"
@@ -42,12 +42,22 @@ class StoredFile:
 
 
 @dataclass(frozen=True)
+class Answers:
+    """What a split's target flags add up to."""
+
+    count: int
+    targets: int  # the tokens that the loss is taken on, those of plain text included
+    longest_text: int  # the tokens of the longest document that has no prompt
+
+
+@dataclass(frozen=True)
 class Split:
     documents: int
     tokens: int
     index: StoredFile  # in input order
     length_index: StoredFile  # the same documents, longest first
     shards: list[StoredFile]
+    answers: Answers | None = None  # None if the shards have no flags, and every token is a target
 
 
 @dataclass(frozen=True)
@@ -86,7 +96,11 @@ class Manifest:
         return hashlib.sha256(listing.encode()).hexdigest()
 
     def save(self, folder: Path) -> None:
-        fields = {"format_version": FORMAT_VERSION, **asdict(self)}
+        fields: dict[str, Any] = {"format_version": FORMAT_VERSION, **asdict(self)}
+        if self.splits["train"].answers is None:
+            fields["format_version"] = 1
+            for split in fields["splits"].values():
+                del split["answers"]
         with atomic_file(folder / MANIFEST, folder.parent) as file:
             file.write(json.dumps(fields, indent=2).encode() + b"\n")
 
@@ -134,7 +148,8 @@ def _tokenizer_info(fields: dict[str, Any]) -> TokenizerInfo:
 def _split(fields: dict[str, Any]) -> Split:
     shards = [StoredFile(**file) for file in fields["shards"]]
     index, length_index = StoredFile(**fields["index"]), StoredFile(**fields["length_index"])
-    return Split(fields["documents"], fields["tokens"], index, length_index, shards)
+    answers = Answers(**fields["answers"]) if "answers" in fields else None
+    return Split(fields["documents"], fields["tokens"], index, length_index, shards, answers)
 
 
 def token_dtype(name: str) -> np.dtype:

@@ -17,10 +17,10 @@ from data_prep.atomic import rename_into_place
 from data_prep.dataset import Dataset
 from data_prep.errors import DataError, explaining_full_disk
 from data_prep.inputs import InputFile, find_files
-from data_prep.manifest import FORMAT_VERSION, MANIFEST, Manifest
+from data_prep.manifest import MANIFEST, Manifest
 from data_prep.pool import run_jobs, usable_cores
 from data_prep.selection import Selection
-from data_prep.task_file import TaskFile, run_task
+from data_prep.task_file import TASK_FILE_VERSION, TaskFile, run_task
 from data_prep.tasks import TokenizeTask, digest, plan_tasks
 from data_prep.tokenizer import DocumentTokenizer, tokenizes_alike
 from data_prep.tokenizer_sources import load_through_transformers, load_tokenizer
@@ -177,7 +177,7 @@ class Preparation:
     def _result(self, task: TokenizeTask) -> Path:
         files = digest(part.file for part in task.parts)
         ends: list[Any] = [part[1:] for part in (task.parts[0], task.parts[-1])]
-        settings = (FORMAT_VERSION, self.made_from["tokenizer"], self.text_key)
+        settings = (TASK_FILE_VERSION, self.made_from["tokenizer"], self.text_key)
         if any(_had_lossy_reader(part.file) for part in task.parts):
             ends.append("every stream")
         return self.work / f"task-{_hash((files, ends, len(task.parts), settings))}"

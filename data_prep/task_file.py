@@ -1,6 +1,11 @@
-"""Run a task and write its task file: all token ids, a `ROW` per document, and a JSON footer."""
+"""Run a task and write its task file.
+
+That is all token ids, a `ROW` per document, any flags, and a JSON footer. The flags are a byte for
+each id and each EOS: 1 if it is no target. A task of plain text has none.
+"""
 
 import hashlib
+import itertools
 import json
 import shutil
 import tempfile
@@ -19,6 +24,7 @@ from data_prep.tasks import TokenizeTask, read_task
 from data_prep.tokenizer import DocumentTokenizer
 from data_prep.tokenizing import Document, tokenize
 
+TASK_FILE_VERSION = 1
 ROW = np.dtype([("length", "<i8"), ("hash", ">u8", 2)])  # the added tokens are not counted
 _ROWS_AT_ONCE = 1 << 15
 
@@ -55,26 +61,42 @@ def run_task(
     with (
         atomic_file(target) as file,
         tempfile.TemporaryFile(dir=target.parent) as rows,
+        tempfile.TemporaryFile(dir=target.parent) as flags,
         closing(read_task(task, text_key, target.parent, advance)) as records,
         closing(tokenize(documents(), tokenizer, threads)) as batches,
     ):
-        for batch in batches:
-            for (name, content), ids in batch:
-                if isinstance(ids, Bad):
-                    skip(ids, name)
-                    continue
-                if len(ids) == 0:
-                    skipped["no_tokens" if isinstance(content, str) and content else "empty"] += 1
-                    continue
-                stored = ids.astype(tokenizer.dtype).tobytes()
-                hashed = hashlib.sha256(content.encode() if isinstance(content, str) else stored)
-                file.write(stored)
-                rows.write(len(ids).to_bytes(8, "little") + hashed.digest()[:16])
+        flag_count = 0
+        for document, tokens in itertools.chain.from_iterable(batches):
+            if isinstance(tokens, Bad):
+                skip(tokens, document.file)
+                continue
+            ids, is_target = tokens
+            if len(ids) == 0:
+                skipped["no_tokens" if document.text else "empty"] += 1
+                continue
+            stored = ids.astype(tokenizer.dtype).tobytes()
+            file.write(stored)
+            rows.write(len(ids).to_bytes(8, "little") + _content_hash(document, stored))
+            if is_target is not None:  # a gap reads as zeros, so plain text needs no writing
+                flags.seek(flag_count)
+                flags.write((~is_target).tobytes())
+            flag_count += len(ids) + 1
         summary = {"rows_at": file.tell(), "documents": rows.tell() // ROW.itemsize}
+        if flags.tell():
+            summary["flags_at"] = file.tell() + rows.tell()
+            flags.truncate(flag_count)
+        for section in (rows, flags):
+            section.seek(0)
+            shutil.copyfileobj(section, file)
         footer = json.dumps(summary | {"skipped": skipped, "examples": examples}).encode()
-        rows.seek(0)
-        shutil.copyfileobj(rows, file)
         file.write(footer + len(footer).to_bytes(8, "little"))
+
+
+def _content_hash(document: Document, stored: bytes) -> bytes:
+    content = document.content
+    if isinstance(content, list):
+        content = json.dumps(content)
+    return hashlib.sha256(content.encode() if isinstance(content, str) else stored).digest()[:16]
 
 
 class TaskFile:
@@ -88,6 +110,7 @@ class TaskFile:
         self.documents: int = summary["documents"]
         self.skipped: dict[str, int] = summary["skipped"]
         self.examples: dict[str, str] = summary["examples"]  # one bad record of each reason
+        self.flags_at: int | None = summary.get("flags_at")
         self._rows_at: int = summary["rows_at"]
 
     def rows(self) -> Iterator[np.ndarray]:

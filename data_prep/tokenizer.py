@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from data_prep.atomic import atomic_file
-from data_prep.long_text import LONG_TEXT, encode_in_pieces
+from data_prep.long_text import LONG_TEXT, encode_in_pieces, encode_with_offsets
 from data_prep.manifest import TOKENIZER_FOLDER, StoredFile, TokenizerInfo, token_dtype
 
 END_OF_TEXT = "<|endoftext|>"
@@ -58,6 +59,31 @@ class DocumentTokenizer:
             for text in texts
         ]
 
+    def encode_answers(self, pieces: Sequence[tuple[str, bool]]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of the joined texts, and whether each token holds any part of an answer."""
+        text = "".join(text for text, _ in pieces)
+        if len(text) <= LONG_TEXT:
+            ids, starts, stops = encode_with_offsets(self._untrimmed, text).T
+        else:
+            ids, starts, stops = encode_in_pieces(self._untrimmed, text, slice(None)).T
+        # Such a token swallows the spaces after it, and they do not make it part of an answer.
+        stops = np.where(np.isin(ids, self._stripping_ids), starts + 1, stops)
+        is_answer = np.repeat([x for _, x in pieces], [len(text) for text, _ in pieces])
+        before = np.append(np.int32(0), is_answer.cumsum(dtype=np.int32))
+        return ids, before[stops] > before[starts]
+
+    @cached_property
+    def _untrimmed(self) -> Tokenizer:
+        """`backend` without its post-processor, which may leave spaces out of a token's offsets."""
+        backend = Tokenizer.from_str(self.backend.to_str())
+        backend.post_processor = prepending([], [])
+        backend.encode_special_tokens = self.backend.encode_special_tokens
+        return backend
+
+    @cached_property
+    def _stripping_ids(self) -> list[int]:
+        return [id_ for id_, x in self.backend.get_added_tokens_decoder().items() if x.rstrip]
+
     def files(self) -> dict[str, str]:
         """The folder that `AutoTokenizer` loads."""
         config: dict[str, Any] = {
@@ -99,6 +125,11 @@ class ByteTokenizer(DocumentTokenizer):
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def encode_answers(self, pieces: Sequence[tuple[str, bool]]) -> tuple[np.ndarray, np.ndarray]:
+        texts = [text.encode() for text, _ in pieces]
+        flags = np.repeat([x for _, x in pieces], [len(text) for text in texts])
+        return np.frombuffer(b"".join(texts), np.uint8), flags
 
 
 def id_rules(content: bytes | str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from data_prep.errors import DataError
 from data_prep.long_text import LONGEST_PIECE, UnsplittableError
-from data_prep.readers import Bad
+from data_prep.readers import Bad, Pieces
 from data_prep.tokenizer import DocumentTokenizer
 
 BATCH_CHARACTERS = 1 << 18
@@ -18,10 +18,21 @@ BATCH_DOCUMENTS = 1024
 
 class Document(NamedTuple):
     file: str
-    content: str | np.ndarray  # text, or token ids if the input is already tokenized
+    content: str | Pieces | np.ndarray  # an array holds the ids of an input that is tokenized
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, list):
+            return "".join(text for text, _ in self.content)
+        return self.content if isinstance(self.content, str) else ""
 
 
-Batch = list[tuple[Document, np.ndarray | Bad]]
+class Tokens(NamedTuple):
+    ids: np.ndarray  # without the BOS and EOS that assembly adds
+    is_target: np.ndarray | None = None  # for each id and then EOS; None if all are
+
+
+Batch = list[tuple[Document, Tokens | Bad]]
 
 
 def tokenize(
@@ -48,7 +59,7 @@ def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
     batch, size = [], 0
     for document in documents:
         batch.append(document)
-        size += len(document.content)
+        size += len(document.text or document.content)
         if size >= BATCH_CHARACTERS or len(batch) >= BATCH_DOCUMENTS:
             yield batch
             batch, size = [], 0
@@ -59,30 +70,41 @@ def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
 def _encode(tokenizer: DocumentTokenizer, batch: list[Document]) -> Batch:
     texts = [document.content for document in batch if isinstance(document.content, str)]
     try:
-        encoded = iter(tokenizer.encode(texts))
+        plain = map(Tokens, tokenizer.encode(texts))
+        answered = iter([_encode_answers(tokenizer, x) for _, x in batch if isinstance(x, list)])
     except Exception as error:  # tokenizers raises nothing narrower
         if len(batch) > 1:  # to find the document at fault
             return [pair for document in batch for pair in _encode(tokenizer, [document])]
+        begins = batch[0].text[:40]
         if isinstance(error, UnsplittableError):
             problem = (
-                f"the document that begins {texts[0][:40]!r} has, after character {error.start:,}, "
+                f"the document that begins {begins!r} has, after character {error.start:,}, "
                 f"a run of some {LONGEST_PIECE:,} that this tokenizer can take only as a whole. "
                 "Split or remove it."
             )
             return [(batch[0], Bad("over_limit", problem))]
         raise DataError(
-            f"{batch[0].file}: the tokenizer fails on the document that begins {texts[0][:40]!r} "
+            f"{batch[0].file}: the tokenizer fails on the document that begins {begins!r} "
             f"({error}). Use a tokenizer that covers this text."
         ) from None
     return [
         (
             x,
-            next(encoded)
-            if isinstance(x.content, str)
-            else _strip_special_tokens(tokenizer, x.content, x.file),
+            Tokens(_strip_special_tokens(tokenizer, x.content, x.file))
+            if isinstance(x.content, np.ndarray)
+            else next(plain if isinstance(x.content, str) else answered),
         )
         for x in batch
     ]
+
+
+def _encode_answers(tokenizer: DocumentTokenizer, pieces: Pieces) -> Tokens:
+    """EOS is a target if the last piece is an answer. A text's own BOS and EOS are not doubled."""
+    ids, flags = tokenizer.encode_answers(pieces)
+    if not len(ids) or ids[-1] != tokenizer.eos_id:
+        ids, flags = np.append(ids, tokenizer.eos_id), np.append(flags, pieces[-1][1])
+    ids = _without_prefix(tokenizer, ids[:-1])
+    return Tokens(ids, flags[-len(ids) - 1 :])
 
 
 def _strip_special_tokens(tokenizer: DocumentTokenizer, ids: np.ndarray, file: str) -> np.ndarray:
@@ -94,5 +116,9 @@ def _strip_special_tokens(tokenizer: DocumentTokenizer, ids: np.ndarray, file: s
         )
     if len(ids) and ids[-1] == tokenizer.eos_id:
         ids = ids[:-1]
+    return _without_prefix(tokenizer, ids)
+
+
+def _without_prefix(tokenizer: DocumentTokenizer, ids: np.ndarray) -> np.ndarray:
     prefix = len(tokenizer.prefix_ids)
     return ids[prefix:] if ids[:prefix].tolist() == tokenizer.prefix_ids else ids

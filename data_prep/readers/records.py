@@ -47,7 +47,8 @@ class BadFileError(Exception):
         self.bad = bad
 
 
-Record: TypeAlias = str | np.ndarray | Bad  # an array holds token ids
+Pieces: TypeAlias = list[tuple[str, bool]]  # one document's texts, and whether each is an answer
+Record: TypeAlias = str | Pieces | np.ndarray | Bad  # an array holds token ids
 
 
 def over_limit(number: int | None = None, unit: str = "line") -> Bad:

@@ -23,7 +23,7 @@ class Batch(NamedTuple):
     """All [sequences, tokens]."""
 
     tokens: Tensor
-    targets: Tensor  # IGNORED where the next token is another document's, or there is none
+    targets: Tensor  # IGNORED where the next token is another document's, a prompt's, or none
     doc_ids: Tensor
     positions: Tensor  # from 0 in each document
     has_next: Tensor  # whether the document goes on, target or not; False on padding
@@ -91,6 +91,14 @@ class Mix:
         source, number = self.locate(sequence)
         return self.windows[source].read(number)
 
+    def has_targets(self, sequences: range) -> bool:
+        """Whether there is anything to learn in them. Only a source with answers is read."""
+        return any(
+            not self.sources[source].dataset.has_answers
+            or self.windows[source].read(number).has_targets
+            for source, number in map(self.locate, sequences)
+        )
+
     def may_repeat(self, source: Source) -> bool:
         """Whether its documents have been read before with a `min_length` that is now gone."""
         earlier = self.origin.keys() - {x.stream for x in self.sources}
@@ -105,7 +113,7 @@ class Mix:
 def _windows(
     source: Source, length: int, seed: int, stored: dict[str, int] | None
 ) -> Windows | PackedWindows:
-    kind: Any = PackedWindows if source.packing == "best_fit" else Windows
+    kind: Any = PackedWindows if source.is_packed else Windows
     build = functools.partial(kind, source.dataset, "train", length, seed, source.min_length)
     if stored is None:
         return build()

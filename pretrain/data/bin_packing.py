@@ -20,7 +20,7 @@ class Group(NamedTuple):
     """Documents that need equally many windows. Each is given the room of the longest."""
 
     ranks: range
-    size: int  # tokens with a target: a document's last token is only a target
+    size: int  # the tokens of each that take room
 
 
 class Pieces(NamedTuple):
@@ -51,13 +51,19 @@ class Pattern(NamedTuple):
     slots: tuple[Slots, ...]
 
 
-def group_by_length(dataset: Dataset, split: str, min_length: int, length: int) -> list[Group]:
-    """Longest first. The group that wastes most is halved, until all together waste little."""
-    heap: list[tuple[int, int, int]] = []
-    slack, first, documents = 0, 0, dataset.count(split, min_length)
+def group_by_length(
+    dataset: Dataset, split: str, min_length: int, length: int, truncated: int, spared: int
+) -> list[Group]:
+    """Longest first. The group that wastes most is halved, until all together waste little.
+
+    The `truncated` longest documents get one window each. The last `spared` tokens of any other
+    take no room.
+    """
+    heap = [(0, 0, truncated)] if truncated else []
+    slack, first, documents = 0, truncated, dataset.count(split, min_length)
 
     def size(rank: int) -> int:
-        return dataset.length(split, rank) - 1
+        return length if rank < truncated else dataset.length(split, rank) - spared
 
     def add(first: int, stop: int) -> None:
         nonlocal slack
@@ -67,7 +73,7 @@ def group_by_length(dataset: Dataset, split: str, min_length: int, length: int) 
 
     while first < documents:  # no group spans a multiple of `length`, so no window is left empty
         whole = (size(first) - 1) // length * length
-        stop = min(documents, dataset.count(split, whole + 2))
+        stop = min(documents, dataset.count(split, whole + 1 + spared))
         add(first, stop)
         first = stop
     most = _MOST_SLACK * dataset.tokens(split, min_length)

@@ -15,6 +15,7 @@ from pretrain.config import Config
 from pretrain.model.loss import IGNORED
 
 from .batches import Batch, MicroBatch, Mix, pack
+from .packed_windows import PackedWindows
 from .sources import Source
 from .windows import Window, Windows
 
@@ -40,6 +41,16 @@ class RingSharder:
         if not self._bounded:
             return MicroBatch._make([*shards, None])
         return MicroBatch._make([*shards, Boundaries.of(whole.doc_ids, *self._place, self._method)])
+
+
+def validation_windows(source: Source, config: Config) -> Windows | PackedWindows | None:
+    """A source's validation sequences. None if those that would be scored have no target."""
+    if not source.dataset.count("validation", source.min_length):
+        return None
+    kind = PackedWindows if source.dataset.has_answers else Windows
+    windows = kind(source.dataset, "validation", config.train.seq_len, 0, source.min_length)
+    scored = map(windows.read, range(min(config.validation.sequences, windows.count)))
+    return windows if any(window.has_targets for window in scored) else None
 
 
 class DataLoader:
@@ -68,9 +79,8 @@ class DataLoader:
         """Each source that has validation documents, with the same sequences every time."""
         config = self._config
         for source in self._sources:
-            length = config.train.seq_len
-            windows = Windows(source.dataset, "validation", length, 0, source.min_length)
-            if limit := min(config.validation.sequences, windows.count):
+            if windows := validation_windows(source, config):
+                limit = min(config.validation.sequences, windows.count)
                 # Every rank must make as many passes.
                 multiple = config.parallel.data * config.micro_batch
                 own = self._own(range(-(-limit // multiple) * multiple))

@@ -4,6 +4,9 @@ The documents are dealt out to a few pools in order of length, so each pool is a
 epoch shuffles the pools, the windows of each, and which documents of nearly one length go where.
 At the end of a pool only whole documents have been seen, and a run with another sequence length
 can go on from there.
+
+A data set with answers is always packed so, since an answer needs its whole prompt. If a document
+with a prompt is longer than a window, only its first window has targets.
 """
 
 from collections.abc import Iterator
@@ -12,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from data_prep.dataset import Dataset
+from pretrain.model.loss import IGNORED
 
 from .bin_packing import Group, Pattern, best_fit, contents, group_by_length
 from .windows import POOLS, Window, shuffled
@@ -59,8 +63,14 @@ class PackedWindows:
     ) -> None:
         self.dataset, self.split, self.min_length = dataset, split, min_length
         self.length, self.seed = length, seed
+        # EOS is only a target, and needs no room. Documents with answers give it room even so,
+        # as `concatenate` does, because generated ones are made to fill a sequence with it.
+        self._spared = 0 if dataset.has_answers else 1
         documents = dataset.count(split, min_length)
-        self.tokens = dataset.tokens(split, min_length) - documents  # those with a target
+        self.tokens = dataset.tokens(split, min_length) - self._spared * documents  # taking room
+        if truncated := self._truncated(length):
+            shortest = dataset.length(split, truncated - 1)
+            self.tokens -= dataset.tokens(split, shortest) - truncated * length
         most = min(POOLS, self.tokens // length // _FEWEST_WINDOWS, documents // _FEWEST_DOCUMENTS)
         self.pools = max(1, most)
         self.new_epoch_reason: str | None = None
@@ -88,22 +98,29 @@ class PackedWindows:
         return at.epoch + 1 - left / _windows(self._packed[at.pools])
 
     def read(self, number: int) -> Window:
-        """It may be short. A document's last token is only a target, and takes no room."""
-        pieces = [
-            self.dataset.read_document(self.split, rank, start, stop + 1)
-            for rank, start, stop in self._pieces(number)
-        ]
-        parts = ((ids[:-1], ids[1:], np.arange(len(ids) - 1) == 0) for ids in pieces)
+        """It may be short."""
+        parts = [self._read_piece(*piece) for piece in self._pieces(number)]
         return Window._make(map(np.concatenate, zip(*parts, strict=True)))
 
     def ranges(self, number: int) -> Iterator[tuple[int, int]]:
         """Where its tokens lie in the stream: one range for each document."""
-        for rank, start, stop in self._pieces(number):
+        for rank, start, stop, _ in self._pieces(number):
             first = self.dataset.document_start(self.split, rank, self.min_length)
             yield first + start, first + stop
 
-    def _pieces(self, number: int) -> Iterator[tuple[int, int, int]]:
-        """For each document of a window, its rank by length and the range of its tokens."""
+    def _read_piece(self, rank: int, start: int, stop: int, length: int) -> Window:
+        dataset, end = self.dataset, min(stop + 1, length)
+        ids = dataset.read_document(self.split, rank, start, end)
+        targets = np.full(stop - start, IGNORED)
+        targets[: len(ids) - 1] = ids[1:]
+        if dataset.has_answers:
+            is_target = dataset.read_targets(self.split, rank, 0, end)
+            has_its_prompt = start == 0 or is_target.all()
+            targets[: len(ids) - 1][~(is_target[start + 1 :] & has_its_prompt)] = IGNORED
+        return Window(ids[: stop - start], targets, np.arange(stop - start) == 0)
+
+    def _pieces(self, number: int) -> Iterator[tuple[int, int, int, int]]:
+        """For each document of a window: its rank by length, its tokens' range, and its length."""
         at = self.position(number)
         order = _order(self._packed, at)
         index, place = _locate(order, at.taken)
@@ -113,7 +130,15 @@ class PackedWindows:
             ranks, parts = pieces.ranks, pieces.parts
             drawn = shuffled(slot, pieces.total, f"{key}:{ranks.start}:{parts.start}")
             rank, start = ranks[drawn // len(parts)], parts[drawn % len(parts)] * self.length
-            yield rank, start, min(start + self.length, self.dataset.length(self.split, rank) - 1)
+            length = self.dataset.length(self.split, rank)
+            yield rank, start, min(start + self.length, length - self._spared), length
+
+    def _truncated(self, length: int) -> int:
+        """How many documents are too long for a window, and longer than all that have no prompt."""
+        if not self.dataset.has_answers:
+            return 0
+        shortest = max(length, self.dataset.answers(self.split).longest_text) + 1
+        return self.dataset.count(self.split, max(self.min_length, shortest))
 
     def _epoch(self, epoch: int) -> PackedPosition:
         return PackedPosition(epoch, self.seed, self.pools, 0, self.length, 0)
@@ -133,7 +158,8 @@ class PackedWindows:
 
     def _pack(self, length: int, counts: set[int]) -> dict[int, list[_Pool]]:
         """The pools, for each of these numbers of them."""
-        groups = group_by_length(self.dataset, self.split, self.min_length, length)
+        stream = (self.dataset, self.split, self.min_length)
+        groups = group_by_length(*stream, length, self._truncated(length), self._spared)
         return {
             pools: [_Pool(n, best_fit(_dealt(groups, n, pools), length)) for n in range(pools)]
             for pools in counts

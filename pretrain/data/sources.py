@@ -21,6 +21,11 @@ class Source(NamedTuple):
         """A key for its documents and their order, whatever the source's name or path."""
         return f"{self.dataset.fingerprint}:{self.min_length}"
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether best fit packs it. Concatenation would cut answers off from their prompts."""
+        return self.packing == "best_fit" or self.dataset.has_answers
+
 
 def open_sources(data: DataConfig) -> list[Source]:
     if not data.named_sources():

@@ -25,6 +25,10 @@ class Window(NamedTuple):
     targets: np.ndarray
     begins: np.ndarray  # whether a document begins at that token
 
+    @property
+    def has_targets(self) -> bool:
+        return bool((self.targets != IGNORED).any())
+
 
 class Position(NamedTuple):
     """A place in one epoch of a stream."""

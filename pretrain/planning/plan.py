@@ -57,7 +57,7 @@ def make_plan(config: Config, vocab_size: int | None = None) -> Plan:
         dataset = Dataset(source.path) if os.path.lexists(source.path / MANIFEST) else None
         available = dataset.tokens("train", source.min_length) if dataset else None
         padding = 0.0
-        if dataset and available and config.data.packing == "best_fit":
+        if dataset and available and (config.data.packing == "best_fit" or dataset.has_answers):
             packed = PackedWindows(dataset, "train", config.train.seq_len, 0, source.min_length)
             available, padding = packed.tokens, packed.padding
         taken = share * tokens * (1 - padding)

@@ -81,7 +81,8 @@ def _step(trainer: Trainer) -> dict[str, Any]:
     spec, step = trainer.spec, trainer.step + 1
     row = {"step": step, "loss": None, "grad_norm": None, "lr": learning_rate(spec.schedule, step)}
     row["tokens"] = spec.phase.tokens(step)
-    if spec.config.data.skips(step):
+    # With no target, a step would still move the weights, by momentum and weight decay.
+    if spec.config.data.skips(step) or not spec.mix.has_targets(spec.phase.sequences(step)):
         trainer.step = step
         return row
     started = time.perf_counter()

@@ -303,7 +303,7 @@ def test_a_manifest_that_cannot_be_used_is_refused(copy):
     manifest = copy / "manifest.json"
     fields = json.loads(manifest.read_text())
     causes = {
-        json.dumps({**fields, "format_version": 2}): "version 2, newer",
+        json.dumps({**fields, "format_version": 3}): "version 3, newer",
         json.dumps(fields)[:100]: "is damaged",
         '{"name": "a web app"}': "not written by `pretrain prepare`",
     }

@@ -172,7 +172,7 @@ def test_a_sample_is_what_tarfile_and_numpy_would_write(ordinal, size, dtype):
     member.size, member.mode = array.tell(), 0o444
     with tarfile.open(fileobj=archive, mode="w", format=tarfile.USTAR_FORMAT) as tar:
         tar.addfile(member, io.BytesIO(array.getvalue()))
-        assert writer.sample(ordinal, ids.tobytes(), ids.dtype) == archive.getvalue()
+        assert writer.member(ordinal, ids.tobytes(), ids.dtype) == archive.getvalue()
 
 
 @settings(max_examples=15)

@@ -20,6 +20,8 @@ from pretrain.model.loss import IGNORED
 class Counting:
     """A stream of any size, in documents of 100 tokens. Each token is its own position."""
 
+    has_answers = False
+
     def __init__(self, size, fingerprint="counting"):
         self.size, self.fingerprint, self.reads = size, fingerprint, 0
 

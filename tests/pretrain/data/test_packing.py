@@ -23,7 +23,7 @@ SPAN = 10**9
 class Histogram:
     """A corpus of any size, from {length: documents}. A token is rank × SPAN + its position."""
 
-    fingerprint = "histogram"
+    fingerprint, has_answers = "histogram", False
 
     def __init__(self, documents):
         self.lengths = np.array(sorted(documents, reverse=True))
