@@ -34,9 +34,10 @@ from pretrain.data.batches import Batch, pack
 from pretrain.data.loader import RingSharder
 from pretrain.data.windows import Window
 from pretrain.errors import USER_ERROR, UserError
-from pretrain.model.encoding_trial import try_encoding
+from pretrain.model.auxiliary_losses import AuxiliaryWeights
+from pretrain.model.encoding_trial import try_parts
 from pretrain.model.loss import CHUNK_LOGITS
-from pretrain.model.user_encoding import choose_encoding
+from pretrain.model.user_code import load_user_code
 from pretrain.model.weights import is_gate, shards
 from pretrain.parallel.imports import importing_frameworks
 from pretrain.parallel.layout import check_layout
@@ -53,8 +54,8 @@ def rehearse(config: Config) -> tuple[str, Counting]:
     """Return the attention backend, and the counts of a forward and a backward pass."""
     check_layout(config)
     config = config.model_copy(update={"train": config.train.model_copy(update={"compile": False})})
-    sizes, user = make_plan(config).model.sizes, choose_encoding(config.model)
-    decays = try_encoding(config, sizes, user)
+    sizes, custom = make_plan(config).model.sizes, load_user_code(config.model).classes
+    decays = try_parts(config, sizes, custom)
     with importing_frameworks():
         from pretrain.model.transformer import Transformer
         from pretrain.parallel.groups import form_groups
@@ -64,15 +65,16 @@ def rehearse(config: Config) -> tuple[str, Counting]:
         form_groups(config.parallel, META)
         backend = attention_backend(config, sizes, decays, META)
         with META:
-            model = Transformer(sizes, user.cls if user else None, config, META)
+            model = Transformer(sizes, custom, config, META)
         for parameter, (part, *_) in shards(model):  # as the engine would leave them
-            parameter.requires_grad_(is_gate(part) or not config.train.only_gates)
+            parameter.requires_grad_(is_gate(part.name) or not config.train.only_gates)
             parameter.data = parameter.data.to(model.config.params_dtype)
         model.counters.watch_gates = config.tracking.gates_every == 1
         batch = RingSharder(config, 0, backend).shard(_packed_documents(config)).to(META)
         scale = torch.ones((), dtype=torch.float64, device=META)
+        weights = AuxiliaryWeights(scale, config.train.reach_penalty)
         with Counting(META.type) as counting:
-            run_pipeline_schedule(model, config, [batch], scale)
+            run_pipeline_schedule(model, config, [batch], scale, weights)
     return backend, counting
 
 

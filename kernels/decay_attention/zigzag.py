@@ -3,6 +3,7 @@
 Every rank then has the same causal work on every hop.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -100,6 +101,28 @@ def zigzag_cumsum(shard: Tensor, group: dist.ProcessGroup | None = None) -> Tens
     before = torch.cat([torch.zeros_like(in_order[:1]), in_order[:-1].cumsum(0)])
     rank = dist.get_rank(group)
     return (within + torch.stack([before[rank], before[-1 - rank]], -1)[..., None]).flatten(-2)
+
+
+def zigzag_before(
+    shards: Sequence[Tensor], count: int, group: dist.ProcessGroup | None = None
+) -> Tensor:
+    """Return the `count` tokens before each of this rank's chunks, with zeros before the sequence.
+
+    `shards` are [batch, heads, tokens, size], and the result is [batch, all their heads, chunks,
+    count, size]. A ring of one has a single chunk. Differentiable, with one collective each way.
+    """
+    size, rank = dist.get_world_size(group), dist.get_rank(group)
+    if size == 1:
+        batch, _, _, width = shards[0].shape
+        return shards[0].new_zeros(batch, sum(x.shape[1] for x in shards), 1, count, width)
+    ends = torch.cat([x.unflatten(2, (2, -1))[:, :, :, -count:] for x in shards], 1)
+    each = ends.shape[3]  # a chunk may be shorter than `count`
+    gathered = _AllGather.apply(ends, group).movedim(0, 2)  # [batch, heads, ranks, 2, each, size]
+    in_order = torch.cat([gathered[:, :, :, 0], gathered[:, :, :, 1].flip(2)], 2).flatten(2, 3)
+    in_order = torch.nn.functional.pad(in_order, (0, 0, count, 0))
+    return torch.stack(
+        [in_order.narrow(2, x * each, count) for x in (rank, 2 * size - 1 - rank)], 2
+    )
 
 
 class _AllGather(torch.autograd.Function):

@@ -20,6 +20,7 @@ from safetensors.torch import load
 from torch import Tensor
 
 from data_prep.atomic import atomic_file
+from pretrain.config.model_options import USER_KEYS
 from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
 
@@ -27,8 +28,9 @@ from .history import Phase, Positions
 from .pieces import Piece, StoredPiece, join_pieces, list_pieces
 from .upgrading import implied_fields, upgraded_architecture
 
-FORMAT_VERSION = 2
-MANIFEST, ENCODING_FILE, TOKENIZER = "manifest.json", "user_encoding.py", "tokenizer"
+FORMAT_VERSION = 3
+MANIFEST, TOKENIZER = "manifest.json", "tokenizer"
+USER_FILES = {key: f"user_{key}.py" for key in USER_KEYS}
 WEIGHTS, OPTIMIZER_STATE = "weights", "moments"  # file name prefixes, fixed by format 1
 PROBE = "probe.safetensors"
 _STORED_AS = {"optimizer_steps": "adam_steps"}  # the manifest's key, whatever the optimizer
@@ -61,6 +63,7 @@ class Description:
     optimizer_steps: int = 0  # `step`, less the steps that were skipped
     milestone: bool = False
     warmup_steps: int = 0  # as the run has had them, whatever share of its steps that now is
+    unpenalised_steps: int = 0  # likewise, those before the reach penalty
     recent_norms: list[float] = dataclasses.field(default_factory=list)  # of the steps taken
     spikes_in_a_row: int = 0
     first_seq_len: int | None = None  # of the run that began the model; None if it was imported
@@ -90,7 +93,7 @@ class Checkpoint(Description):
             stored = implied_fields(manifest) | manifest
             fields = {name: stored[_STORED_AS.get(name, name)] for name in names}
             fields["architecture"] = Architecture(
-                **upgraded_architecture(manifest, ENCODING_FILE in manifest["files"])
+                **upgraded_architecture(manifest, USER_FILES["encoding"] in manifest["files"])
             )
             fields["phases"] = _PHASES.validate_python(fields["phases"])
             super().__init__(**fields)
@@ -108,10 +111,10 @@ class Checkpoint(Description):
         """The names of what the optimizer keeps for each parameter."""
         return {state for state, tensors in self._pieces.items() if tensors} - {"weight"}
 
-    def encoding_source(self) -> str | None:
-        if ENCODING_FILE not in self._manifest["files"]:
-            return None
-        return (self.path / ENCODING_FILE).read_text(encoding="utf-8")
+    def user_sources(self) -> dict[str, str]:
+        """The files of the user's own classes, by the key of `model` that names each."""
+        held = {key: name for key, name in USER_FILES.items() if name in self._manifest["files"]}
+        return {key: (self.path / name).read_text(encoding="utf-8") for key, name in held.items()}
 
     def probe(self) -> Probe:
         return Probe(**load((self.path / PROBE).read_bytes()))

@@ -22,9 +22,9 @@ from pretrain.parallel.world import Channel
 
 from .finding import checkpoint_path, checkpoint_paths, step_of
 from .format import (
-    ENCODING_FILE,
     OPTIMIZER_STATE,
     TOKENIZER,
+    USER_FILES,
     WEIGHTS,
     Checkpoint,
     Description,
@@ -42,7 +42,7 @@ class Snapshot(NamedTuple):
     probe: Probe
     pieces: list[tuple[Piece, Tensor]]
     tokenizer: dict[str, bytes]  # its files, by name
-    encoding_source: str | None  # of a user's encoding
+    user_sources: dict[str, str]  # as in `UserCode`
 
 
 class Saver:
@@ -117,8 +117,8 @@ class Saver:
         (folder / TOKENIZER).mkdir()
         for name, content in snapshot.tokenizer.items():
             (folder / TOKENIZER / name).write_bytes(content)
-        if snapshot.encoding_source is not None:
-            (folder / ENCODING_FILE).write_text(snapshot.encoding_source, encoding="utf-8")
+        for key, source in snapshot.user_sources.items():
+            (folder / USER_FILES[key]).write_text(source, encoding="utf-8")
         seal(folder, snapshot.description, snapshot.probe, listings)
         fsync(self._log)
         target = checkpoint_path(self._config.run_dir, snapshot.description.step)

@@ -10,11 +10,12 @@ def implied_fields(manifest: dict[str, Any]) -> dict[str, Any]:
     settings, fingerprints = manifest["settings"], manifest.get("fingerprints")
     phases = [Phase.first(settings, fingerprints, manifest["origin"])] if fingerprints else []
     warmup = round(settings["train"]["warmup"] * settings["train"]["steps"])
-    return {"phases": phases, "warmup_steps": warmup, "recent_norms": [], "spikes_in_a_row": 0}
+    steps = {"warmup_steps": warmup, "unpenalised_steps": 0}
+    return steps | {"phases": phases, "recent_norms": [], "spikes_in_a_row": 0}
 
 
 def upgraded_architecture(manifest: dict[str, Any], has_own_encoding: bool) -> dict[str, Any]:
-    """Fields that version 1 lacks and that are not filled in here take their defaults."""
+    """Fields that an older version lacks and that are not filled in here take their defaults."""
     architecture, settings = manifest["architecture"], manifest["settings"]
     if manifest["format_version"] > 1:
         return architecture

@@ -24,7 +24,7 @@ _PACKAGES = ("pretrain", "data_prep", "decay_attention", "slurm_helpers")
 
 
 class Frozen(NamedTuple):
-    files: dict[str, bytes]  # the config, and any encoding or task of the user's
+    files: dict[str, bytes]  # the config, and any class or task of the user's
     secrets: dict[str, str]  # variables that no file may hold
 
     @property
@@ -36,9 +36,9 @@ def freeze_config(config: Config) -> Frozen:
     """For a job that works in a folder with these files."""
     evaluation, files = freeze_tasks(config.evaluation)
     settings, secrets = config.model_copy(update={"evaluation": evaluation}).record(), {}
-    if path := config.model.encoding_file:
-        files[f"encoding/{path.name}"] = path.read_bytes()
-        settings["model"]["encoding"] = f"encoding/{path.name}:{config.model.encoding_name}"
+    for key, (path, name) in config.model.user_classes.items():
+        files[f"{key}/{path.name}"] = path.read_bytes()
+        settings["model"][key] = f"{key}/{path.name}:{name}"
 
     address = choose_address(config.run_dir, config.tracking.uri)
     if address is None:

@@ -10,7 +10,7 @@ from pretrain.checkpoint.format import TOKENIZER
 from pretrain.config import Config
 from pretrain.errors import UserError
 from pretrain.model.from_config import architecture_from
-from pretrain.model.user_encoding import choose_encoding
+from pretrain.model.user_code import load_user_code
 from pretrain.runs import lineage
 from pretrain.runs.planned import Planned, expecting, read_planned
 from slurm_helpers import commands
@@ -103,6 +103,6 @@ def planned_run(config: Config) -> Planned:
         config.record(),
         sizes,
         before.first_seq_len if before else config.train.seq_len,
-        lineage.gate_shapes(sizes, choose_encoding(config.model)),
+        lineage.gate_shapes(sizes, load_user_code(config.model)),
         str(Dataset(first.path).tokenizer_dir) if first.is_prepared else tokenizer_name(config),
     )

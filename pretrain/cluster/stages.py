@@ -123,7 +123,7 @@ def evaluation_of(config: Config, step: int) -> EvaluateSettings:
         run_dir=config.run_dir,
         step=step,
         evaluation=with_resolved_files(config),
-        trust_remote_code=bool(config.model.encoding_file),  # it is the user's own
+        trust_remote_code=bool(config.model.user_classes),  # it is the user's own
         staging_dir=config.staging_dir,
     )
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pretrain.config import Config
-from pretrain.config.model import split_encoding
+from pretrain.config.model import split_class
 from pretrain.errors import UserError
 
 from .parsing import Setting, file_settings, fill, override_setting
@@ -37,7 +37,7 @@ def config_settings(source: str | Path, overrides: Sequence[str]) -> dict[str, S
 def _check_encoding_is_used(settings: dict[str, Setting]) -> None:
     """A pattern may replace another file's encoding, but not an override or its own file's."""
     encoding, pattern = settings.get("model.encoding"), settings.get("model.layer_encodings")
-    if not (encoding and pattern and pattern.value) or split_encoding(str(encoding.value))[0]:
+    if not (encoding and pattern and pattern.value) or split_class(str(encoding.value))[0]:
         return
     first, second = (x.origin.rpartition(":")[0] for x in (encoding, pattern))  # files, if any
     if first in ("", second) and encoding.value not in pattern.value:

@@ -1,12 +1,14 @@
 """The `model` section of the config."""
 
+import dataclasses
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, model_validator
+from pydantic import Field, create_model, model_validator
 
 from .encoding_parts import EncodingParts, parts_of
+from .model_options import BUILTIN_MIXINGS, USER_KEYS, ModelOptions
 from .section import Count, NonNegative, Positive, Section
 from .whole_numbers import Tokens
 
@@ -72,6 +74,16 @@ class QDecayConfig(Section):
     """The gate function. Only `relu` can turn the decay fully off."""
     floor: NonNegative = 0.0
     """The gate never falls below this; for ablations."""
+    cutoff: NonNegative | None = None
+    """Past T, a decay of fewer nats than this over T is off. Default: 4 after a reach penalty."""
+
+    @model_validator(mode="after")
+    def _cutoff_has_a_use(self) -> Self:
+        if self.cutoff and self.floor:
+            raise ValueError(
+                "model.qdecay.floor lets no decay be cut off; leave it or the cutoff out"
+            )
+        return self
 
 
 class GapeConfig(Section):
@@ -100,8 +112,24 @@ ENCODING_SECTIONS = ("rope", "decay", "qdecay", "gape")
 LengthScaleKind = Literal["none", "length", "reach"]
 TrainedLength = Annotated[Tokens, Field(ge=2, le=1 << 40)]
 
+if TYPE_CHECKING:
 
-class ModelConfig(Section):
+    class _Options(Section, ModelOptions): ...  # type: ignore[misc]
+
+else:
+    _Options = create_model(
+        "_Options",
+        __base__=Section,
+        **{
+            x.name: (x.type, Field(x.default_factory(), **x.metadata))
+            for x in dataclasses.fields(ModelOptions)
+        },
+    )
+
+
+class ModelConfig(_Options):  # type: ignore[misc]
+    """`ModelOptions`, and the keys that are checked or derived on the way to an `Architecture`."""
+
     encoding: str = "alibi+qdecay"
     """A built-in encoding, or your own as `my_file.py:MyEncoding`."""
     layer_encodings: list[str] = []
@@ -111,13 +139,7 @@ class ModelConfig(Section):
     length_scale: Literal[LengthScaleKind, "auto"] = "none"
     """Sharpen queries past the trained length. `auto` is `reach` under QDecay, and else `none`."""
     trained_length: TrainedLength | None = None
-    """T in the length scale. Default: the longest `train.seq_len` of the model's runs."""
-    slope_order: Literal["standard", "balanced"] = "standard"
-    """Which head gets which of ALiBi's slopes. `balanced` evens out ranks that split the heads."""
-    sinks: bool = False
-    """A learned logit for each head joins the softmax, with no value."""
-    output_gate: bool = False
-    """Multiply each head's output by a sigmoid of the layer's input."""
+    """T in the length scale and the cutoff. Default: the longest `train.seq_len` trained at."""
     layers: Count = 2
     """Transformer layers."""
     width: Count = 128
@@ -130,12 +152,6 @@ class ModelConfig(Section):
     """Default: `width / heads`."""
     mlp_width: Count | None = None
     """SwiGLU's inner size. Default: 8/3 of `width`, rounded up to a multiple of 192."""
-    qk_norm: bool = True
-    """RMSNorm on each head of q and k. It keeps the pruning bound tight."""
-    qkv_bias: bool = False
-    """Biases on the q, k and v projections, as in Qwen2."""
-    tie_embeddings: bool = False
-    """Use the embedding as the output layer."""
     norm_eps: Positive = 1e-5
     """RMSNorm's epsilon."""
     rope: RopeConfig = RopeConfig()
@@ -167,6 +183,13 @@ class ModelConfig(Section):
                 )
         if self.layer_encodings and not self.encoding_file:
             self.encoding = self.layer_encodings[0]
+        if self.local_mixing not in BUILTIN_MIXINGS and "local_mixing" not in self.user_classes:
+            raise ValueError(
+                f"model.local_mixing is {self.local_mixing!r}; choose "
+                f"{', '.join(BUILTIN_MIXINGS)}, or your own as my_file.py:MyMixing"
+            )
+        if self.local_mixing == "none" and self.local_mixing_options:
+            raise ValueError("model.local_mixing_options needs a model.local_mixing; give one")
         if self.length_scale == "auto":
             self.length_scale = "reach" if any(x.gate == "qdecay" for x in self.parts) else "none"
         pairs, given = self.head_size // 2, len(self.rope.pair_factors)
@@ -178,12 +201,18 @@ class ModelConfig(Section):
         return self
 
     @property
+    def user_classes(self) -> dict[str, tuple[Path, str]]:
+        """The file and the name of each class of the user's, by its key."""
+        named = {key: split_class(getattr(self, key)) for key in USER_KEYS}
+        return {key: (file, name) for key, (file, name) in named.items() if file}
+
+    @property
     def encoding_file(self) -> Path | None:
-        return split_encoding(self.encoding)[0]
+        return split_class(self.encoding)[0]
 
     @property
     def encoding_name(self) -> str:
-        return split_encoding(self.encoding)[1]
+        return split_class(self.encoding)[1]
 
     @property
     def pattern(self) -> list[str]:
@@ -195,6 +224,11 @@ class ModelConfig(Section):
         """Of the built-in encodings in the pattern."""
         own = self.encoding_name if self.encoding_file else None
         return [parts_of(name) for name in self.pattern if name != own]
+
+    @property
+    def takes_cutoff(self) -> bool:
+        has_qdecay = any(x.gate == "qdecay" for x in self.parts)
+        return bool(self.encoding_file) or (has_qdecay and not self.qdecay.floor)
 
     @property
     def sections(self) -> list[str]:
@@ -213,7 +247,7 @@ def shortest_pattern(entries: list[Entry]) -> list[Entry]:
     return entries[: next(periods, count)]
 
 
-def split_encoding(encoding: str) -> tuple[Path | None, str]:
-    """The file and the class of `file.py:Class`. A built-in encoding has a name and no file."""
-    file, _, name = encoding.rpartition(":")
-    return (Path(os.path.expanduser(file)), name) if file else (None, encoding)
+def split_class(value: str) -> tuple[Path | None, str]:
+    """The file and the class of `file.py:Class`. A built-in one has a name and no file."""
+    file, _, name = value.rpartition(":")
+    return (Path(os.path.expanduser(file)), name) if file else (None, value)

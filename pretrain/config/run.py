@@ -12,6 +12,7 @@ from .data import DataConfig
 from .evaluation import EvaluationConfig
 from .limits import first_excess
 from .model import ModelConfig
+from .model_options import USER_KEYS
 from .section import AbsolutePath, Count, Natural, Section, StepCount, StepsOrZero
 from .task_names import FILES
 from .training import AttentionConfig, ParallelConfig, TrainConfig
@@ -153,7 +154,7 @@ def essentials(record: dict[str, Any]) -> dict[str, Any]:
     """The settings of a `Config.record()` that define the experiment: all but `INCIDENTAL`."""
     flat = default_settings() | flattened(record)  # a key may be newer than the record
     settings = {k: v for k, v in flat.items() if not k.startswith(INCIDENTAL)}
-    return settings | {"model.encoding": settings["model.encoding"].rpartition("/")[2]}
+    return settings | {f"model.{x}": settings[f"model.{x}"].rpartition("/")[2] for x in USER_KEYS}
 
 
 @functools.cache

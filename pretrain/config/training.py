@@ -55,15 +55,19 @@ class TrainConfig(Section):
     final_lr: Share = 0.1
     """The last learning rate, as a share of `lr`."""
     gate_lr_multiplier: NonNegative = 1.0
-    """Scales the learning rate of the encoding's parameters."""
+    """Scales the learning rate of the gates: the encoding's and local mixing's parameters."""
     gate_weight_decay: NonNegative = 0.0
-    """Weight decay of the encoding's parameters."""
+    """Weight decay of the gates."""
     only_gates: bool = False
-    """Train the encoding's parameters alone. The rest is frozen and has no optimizer state."""
+    """Train the gates alone. The rest is frozen and has no optimizer state."""
     weight_decay: NonNegative = 0.1
     """For matrices only: norms and biases have none."""
     z_loss: NonNegative = 0.0
     """Adds this times the squared log of the softmax's normaliser to each token's loss."""
+    reach_penalty: NonNegative = 0.0
+    """The weight of a loss on how far back each query sees. It brings `model.qdecay.cutoff`."""
+    reach_penalty_start: BelowOne = 0.5
+    """The share of the steps before that penalty begins. A run keeps its own if `steps` changes."""
     beta1: BelowOne = 0.9
     """Adam's first decay rate."""
     beta2: BelowOne = 0.95

@@ -22,8 +22,8 @@ from .windows import Window, Windows
 
 class RankBatch(NamedTuple):
     micro_batches: list[MicroBatch]
-    # [3, sources]: how many tokens have a target, the sum of their contexts, and the padding.
-    # The last is that of whole sequences, so every rank of a ring counts it.
+    # [4, sources]: how many tokens have a target, the sum of their contexts, how many have a next
+    # token, and the padding. The last is that of whole sequences, so every ring rank counts it.
     context: Tensor
 
 
@@ -95,10 +95,9 @@ class DataLoader:
         positions = np.concatenate([x.positions.numpy() for x in batches])
         sources = [mix.locate(sequence)[0] for sequence in own]
         padding = [self._config.train.seq_len - len(window.tokens) for window in windows]
-        context = [
-            np.bincount(sources, values, len(mix.sources))
-            for values in (counted.sum(1), (counted * (positions + 1)).sum(1), padding)
-        ]
+        has_next = np.concatenate([x.has_next.numpy() for x in batches])
+        sums = (counted.sum(1), (counted * (positions + 1)).sum(1), has_next.sum(1), padding)
+        context = [np.bincount(sources, values, len(mix.sources)) for values in sums]
         return RankBatch(batches, torch.from_numpy(np.stack(context)))
 
     def _own(self, sequences: range) -> range:

@@ -42,6 +42,9 @@ def watching_attention(model: nn.Module, see: Callable[..., None]) -> Iterator[N
     def hook(layer: Any, encoding: Any, args: Any, encoded: Any) -> None:
         q, k, rate, exposure, tick = encoded
         clock = None if tick is None else tick.double().cumsum(-1)
+        if hasattr(layer, "cut_rates"):  # the code in an export before format 3 lacks it
+            rate = layer.cut_rates(rate, clock, args[-1])
+            encoded = encoded._replace(rate=rate)
         options = {"rate": rate, "exposure": exposure, "clock": clock}
         if hasattr(layer, "scaled_queries"):  # the code in an export of format 1 lacks it
             q = layer.scaled_queries(encoded, args[-1], options)

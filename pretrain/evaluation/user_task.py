@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pretrain.config.task_names import task_source
 from pretrain.errors import UserError
-from pretrain.model.user_encoding import describe_failure
+from pretrain.model.user_code import describe_failure
 
 from .problems import Problem, RecallTask, Task
 

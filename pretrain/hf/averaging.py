@@ -74,7 +74,7 @@ def _is_mean(files: WeightFiles, checkpoints: Sequence[Checkpoint], name: str) -
 def _check_alike(older: Checkpoint, newest: Checkpoint, rescaling: Rescaling) -> None:
     def model(checkpoint: Checkpoint) -> dict[str, Any]:
         sizes = rescaling.of(checkpoint.architecture, checkpoint.path)
-        if sizes.length_scale == "none":  # nothing reads the trained length
+        if not sizes.reads_trained_length:
             sizes = dataclasses.replace(sizes, trained_length=None)
         return flattened(dataclasses.asdict(sizes), "model.")
 
@@ -82,8 +82,8 @@ def _check_alike(older: Checkpoint, newest: Checkpoint, rescaling: Rescaling) ->
     keys = [key for key in first | last if first.get(key) != last.get(key)]
     changes = [f"{key} is {first.get(key)} and {last.get(key)}" for key in keys]
     advice = "Name steps of one model"
-    if older.encoding_source() != newest.encoding_source():
-        changes.append("the encoding's file differs")
+    if older.user_sources() != newest.user_sources():
+        changes.append("the file of a class of your own differs")
     elif set(keys) <= {"model.length_scale", "model.trained_length"}:
         advice = "Choose for the export, with --length-scale and --trained-length"
     if changes:

@@ -4,7 +4,7 @@ import importlib.util
 import re
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -34,14 +34,15 @@ _ATTENTION = (
     "routes",
     "zigzag",
 )
-_ENCODINGS = ("architecture", "builtin_encodings", "encoding", "length_scale", "rope_scaling")
+_PARTS = ("builtin_encodings", "encoding", "length_scale", "local_mixing", "reach", "rope_scaling")
+_CONFIG = "configuration_decay"
+_ARCHITECTURE = (  # all that `_CONFIG` needs
+    *(f"pretrain.config.{name}" for name in ("encoding_parts", "model_options")),
+    *(f"pretrain.model.{name}" for name in ("architecture", *_PARTS)),
+)
 _MODULES = (
-    f"pretrain.hf.{ENTRY}",
-    "pretrain.hf.configuration_decay",
-    "pretrain.hf.gate_cache",
-    "pretrain.hf.token_info",
-    "pretrain.config.encoding_parts",
-    *(f"pretrain.model.{name}" for name in _ENCODINGS),
+    *(f"pretrain.hf.{name}" for name in (ENTRY, _CONFIG, "gate_cache", "token_info")),
+    *_ARCHITECTURE,
     *(f"decay_attention.{name}" for name in _ATTENTION),
 )
 _PROJECT_IMPORT = re.compile(
@@ -52,30 +53,31 @@ try:  # the installed package adds the GPU kernels; one too old for the first na
     from decay_attention import decoding_step, attention
 except ImportError:
     pass
-
 """
 
 
-def write_sources(folder: Path, encoding: str, user_source: str | None) -> None:
-    """`encoding` names the class in `user_source`, if there is one."""
+def write_sources(folder: Path, user_classes: dict[str, str], user_sources: dict[str, str]) -> None:
+    """The user's own classes come by their names and their files' text, both by key."""
     sources = {}
     for module in _MODULES:
         spec = importlib.util.find_spec(module)
         assert spec is not None and spec.origin is not None
         text = Path(spec.origin).read_text(encoding="utf-8")
         sources[module.rpartition(".")[2]] = _PROJECT_IMPORT.sub("from .", text)
-    if user_source is not None:
-        sources["user_encoding"] = user_source
+    sources |= {f"user_{key}": text for key, text in user_sources.items()}
 
-    # transformers copies only the files that the entry file names itself.
-    footer = "".join(f"from .{name} import __name__ as _\n" for name in sources if name != ENTRY)
-    if user_source is not None:
-        footer += f"from .user_encoding import {encoding} as USER_ENCODING\n"
-    sources[ENTRY] += (
-        f"\n{_PREFER_INSTALLED}# transformers finds the other files by these lines.\n{footer}"
-    )
+    sources[_CONFIG] += _naming(module.rpartition(".")[2] for module in _ARCHITECTURE)
+    sources[ENTRY] += f"\n{_PREFER_INSTALLED}" + _naming(x for x in sources if x != ENTRY)
+    for key, name in user_classes.items():
+        sources[ENTRY] += f'from .user_{key} import {name} as _\nUSER_CLASSES["{key}"] = _\n'
     for name, text in sources.items():
         (folder / f"{name}.py").write_text(text, encoding="utf-8")
+
+
+def _naming(modules: Iterable[str]) -> str:
+    """transformers copies only the files that the one it loads names itself."""
+    lines = "".join(f"from .{name} import __name__ as _\n" for name in modules)
+    return f"\n# transformers finds the other files by these lines.\n{lines}"
 
 
 @contextmanager

@@ -82,10 +82,11 @@ def compare_with_trainer(
 
 
 def _unscaled_part(probe: Probe, sizes: Architecture, config: dict[str, Any]) -> Probe:
-    """With another length scale, an export matches its checkpoint only in the trained length."""
+    """With another length scale or T, an export matches its checkpoint only within T."""
     theirs = (sizes.length_scale, sizes.trained_length)
     ours = (config.get("length_scale", "none"), config["trained_length"])
-    lengths = [length for kind, length in (theirs, ours) if kind != "none" and ours != theirs]
+    acting = [length for kind, length in (theirs, ours) if kind != "none" or sizes.cutoff]
+    lengths = acting if ours != theirs else []
     end = min(filter(None, lengths), default=None)
     return Probe(probe.tokens[:end], probe.ids, probe.logits[:end])
 

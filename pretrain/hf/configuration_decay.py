@@ -1,18 +1,39 @@
-"""The config of an exported model. This file is copied into exports, and must import no other."""
+"""The config of an exported model: an `Architecture`, under transformers' names.
 
+This file is copied into exports.
+"""
+
+import dataclasses
 from typing import Any, ClassVar
 
 from transformers import PretrainedConfig
 
-FORMAT_VERSION = 2  # version 1 has none of the keys from `builtin_options` to `slope_order`
+from pretrain.model.architecture import Architecture
+
+FORMAT_VERSION = 3  # an older one lacks some of `Architecture`'s keys, and means their defaults
 # The model takes any length. Told of none, lm-eval would cut prompts to 2,048 tokens.
 ANY_LENGTH = 1 << 20
-# The keys that have the same name and value as a field of `Architecture`.
-SHARED_KEYS = (
-    *("vocab_size", "qk_norm", "qkv_bias", "encoding", "encoding_options", "builtin_options"),
-    *("layer_encodings", "layer_windows", "sinks", "output_gate", "length_scale", "trained_length"),
-    "slope_order",
-)
+SIZE_KEYS = {  # ours: transformers'
+    "vocab_size": "vocab_size",
+    "layers": "num_hidden_layers",
+    "width": "hidden_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_size": "head_dim",
+    "mlp_width": "intermediate_size",
+    "norm_eps": "rms_norm_eps",
+    "tie_embeddings": "tie_word_embeddings",
+}
+_KEYS = {x.name: x.name for x in dataclasses.fields(Architecture)} | SIZE_KEYS
+_KEYS["seed"] = "encoding_seed"
+_DEFAULT = Architecture(
+    vocab_size=257, layers=2, width=128, heads=4, kv_heads=4, head_size=32, mlp_width=384,
+    norm_eps=1e-5, encoding="nope", encoding_options={}, seed=0,
+)  # fmt: skip
+
+
+def config_keys(architecture: Architecture) -> dict[str, Any]:
+    return {_KEYS[name]: value for name, value in dataclasses.asdict(architecture).items()}
 
 
 class DecayConfig(PretrainedConfig):
@@ -21,32 +42,10 @@ class DecayConfig(PretrainedConfig):
 
     def __init__(
         self,
-        vocab_size: int = 257,
-        hidden_size: int = 128,
-        intermediate_size: int = 384,
-        num_hidden_layers: int = 2,
-        num_attention_heads: int = 4,
-        num_key_value_heads: int = 4,
-        head_dim: int = 32,
-        rms_norm_eps: float = 1e-5,
         max_position_embeddings: int = ANY_LENGTH,
-        qk_norm: bool = True,
-        qkv_bias: bool = False,
-        encoding: str = "nope",
-        encoding_options: dict[str, Any] | None = None,
-        encoding_seed: int = 0,
         attention_tolerance: float = 1e-5,
         format_version: int = FORMAT_VERSION,
-        tie_word_embeddings: bool = False,
         use_cache: bool = True,
-        builtin_options: dict[str, Any] | None = None,
-        layer_encodings: list[str] | None = None,
-        layer_windows: list[int] | None = None,
-        sinks: bool = False,
-        output_gate: bool = False,
-        length_scale: str = "none",
-        trained_length: int | None = None,
-        slope_order: str = "standard",
         **others: Any,
     ) -> None:
         if format_version not in range(1, FORMAT_VERSION + 1):
@@ -54,33 +53,18 @@ class DecayConfig(PretrainedConfig):
                 f"the model has format version {format_version} and this code reads "
                 f"{FORMAT_VERSION}; upgrade decay-pretrain"
             )
+        own = config_keys(_DEFAULT)
+        own |= {key: value for key in own if (value := others.pop(key, None)) is not None}
         others.setdefault("pad_token_id", None)  # transformers 5 would leave it unset
-        super().__init__(tie_word_embeddings=tie_word_embeddings, **others)
-        self.vocab_size = vocab_size
-        self.hidden_size = hidden_size
-        self.intermediate_size = intermediate_size
-        self.num_hidden_layers = num_hidden_layers
-        self.num_attention_heads = num_attention_heads
-        self.num_key_value_heads = num_key_value_heads
-        self.head_dim = head_dim
-        self.rms_norm_eps = rms_norm_eps
+        super().__init__(tie_word_embeddings=own["tie_word_embeddings"], **others)
+        self.update(own)
         self.max_position_embeddings = max_position_embeddings
-        self.qk_norm = qk_norm
-        self.qkv_bias = qkv_bias
-        self.encoding = encoding
-        self.encoding_options = encoding_options or {}
-        self.encoding_seed = encoding_seed
         self.attention_tolerance = attention_tolerance
         self.format_version = format_version
         self.use_cache = use_cache
-        self.builtin_options = builtin_options or {}
-        self.layer_encodings = layer_encodings or []
-        self.layer_windows = layer_windows or []
-        self.sinks = sinks
-        self.output_gate = output_gate
-        self.length_scale = length_scale
-        self.trained_length = trained_length
-        self.slope_order = slope_order
+
+    def as_architecture(self) -> Architecture:
+        return Architecture(**{name: getattr(self, key) for name, key in _KEYS.items()})
 
     # transformers reads these two to make a cache whose layers keep only their windows.
     @property

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pretrain.checkpoint.finding import checkpoint_path
-from pretrain.checkpoint.format import TOKENIZER, Checkpoint
+from pretrain.checkpoint.format import TOKENIZER, USER_FILES, Checkpoint
 from pretrain.checkpoint.writing import copy_tokenizer
 from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
@@ -58,11 +58,12 @@ def export(
     rescaling = rescaling or Rescaling()
     checkpoints = find_steps(source, [step] if isinstance(step, int) else step or [], rescaling)
     checkpoint = checkpoints[-1]
-    user_source = checkpoint.encoding_source()
-    if check and user_source and not (trust_remote_code or _was_trained_here(checkpoint)):
+    user_sources = checkpoint.user_sources()
+    if check and user_sources and not (trust_remote_code or _was_trained_here(checkpoint)):
         raise UserError(
-            f"{checkpoint.path} was trained elsewhere with an encoding of its own, and checking "
-            "the export would run that code; read user_encoding.py, then add --trust-remote-code"
+            f"{checkpoint.path} was trained elsewhere with code of its own, and checking the "
+            f"export would run it; read {' and '.join(USER_FILES[key] for key in user_sources)}, "
+            "then add --trust-remote-code"
         )
     origin = Origin.load(checkpoint.path / TOKENIZER)
     # An import has no training dtype, and loses nothing in its source's.
@@ -84,7 +85,7 @@ def export(
         _write_json(folder / GENERATION_CONFIG, generation)
         _write_weights(checkpoints, folder, config, shard_size)
         if "auto_map" in config:
-            write_sources(folder, checkpoint.architecture.encoding, user_source)
+            write_sources(folder, checkpoint.architecture.user_classes, user_sources)
         comparison = _check(folder, checkpoints, config, dtype == untrained) if check else None
         card = model_card(checkpoints, config, origin, comparison)
         (folder / "README.md").write_text(card, encoding="utf-8")
@@ -119,7 +120,7 @@ def _config(checkpoint: Checkpoint, sizes: Architecture, origin: Origin) -> dict
     # transformers 5 gives every Qwen2 model Qwen's pre-tokenizer, whatever its files say.
     if origin.model_type == "qwen2" and not has_qwen_tokenizer(checkpoint):
         origin = origin.model_copy(update={"model_type": "llama"})
-    stock = None if checkpoint.encoding_source() else stock_config(sizes, longest, origin)
+    stock = None if checkpoint.user_sources() else stock_config(sizes, longest, origin)
     return stock or own_config(sizes, settings["attention"]["tolerance"])
 
 

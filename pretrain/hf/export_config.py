@@ -1,31 +1,25 @@
 """Describe an architecture in an export's config.json."""
 
+import dataclasses
 from typing import Any
 
 from pretrain.config.model import SCALING_KEYS
+from pretrain.config.model_options import ModelOptions
 from pretrain.model.architecture import Architecture
 from pretrain.model.rope_scaling import RopeScaling
 
 from .bundle import ENTRY
-from .configuration_decay import ANY_LENGTH, FORMAT_VERSION, SHARED_KEYS, DecayConfig
+from .configuration_decay import ANY_LENGTH, FORMAT_VERSION, SIZE_KEYS, DecayConfig, config_keys
 from .origin import Origin
 
-SIZE_KEYS = {  # ours: transformers'
-    "layers": "num_hidden_layers",
-    "width": "hidden_size",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "head_size": "head_dim",
-    "mlp_width": "intermediate_size",
-    "norm_eps": "rms_norm_eps",
-    "tie_embeddings": "tie_word_embeddings",
-}
+_STOCK_OPTIONS = ("qk_norm", "qkv_bias", "tie_embeddings", "slope_order")  # RoPE ignores the last
 ROPE_KEYS = {"original_length": "original_max_position_embeddings", "pair_factors": "long_factor"}
 
 
 def stock_config(sizes: Architecture, seq_len: int, origin: Origin) -> dict[str, Any] | None:
     """Plain RoPE needs no code of ours. None if no stock architecture can hold it."""
-    extras = sizes.sinks or sizes.output_gate or sizes.length_scale != "none"
+    defaults = dataclasses.asdict(ModelOptions()) | {"length_scale": "none"}
+    extras = any(getattr(sizes, x) != y for x, y in defaults.items() if x not in _STOCK_OPTIONS)
     family = _family(sizes, origin) if sizes.encoding_label == "rope" and not extras else None
     if family is None:
         return None
@@ -42,7 +36,9 @@ def stock_config(sizes: Architecture, seq_len: int, origin: Origin) -> dict[str,
     return {
         "model_type": family.lower(),
         "architectures": [f"{family}ForCausalLM"],
-        **_sizes(sizes),
+        "format_version": FORMAT_VERSION,
+        **{theirs: getattr(sizes, ours) for ours, theirs in SIZE_KEYS.items()},
+        "trained_length": sizes.trained_length,
         **switch,
         "hidden_act": "silu",
         "max_position_embeddings": max(seq_len, context),
@@ -63,18 +59,11 @@ def own_config(sizes: Architecture, tolerance: float) -> dict[str, Any]:
             "AutoModelForSequenceClassification": f"{ENTRY}.DecayForSequenceClassification",
             "AutoModelForTokenClassification": f"{ENTRY}.DecayForTokenClassification",
         },
-        **_sizes(sizes),
+        "format_version": FORMAT_VERSION,
+        **config_keys(sizes),
         "max_position_embeddings": ANY_LENGTH,
-        **{key: getattr(sizes, key) for key in SHARED_KEYS},
-        "encoding_seed": sizes.seed,
         "attention_tolerance": tolerance,
     }
-
-
-def _sizes(sizes: Architecture) -> dict[str, Any]:
-    named = {theirs: getattr(sizes, ours) for ours, theirs in SIZE_KEYS.items()}
-    named |= {"vocab_size": sizes.vocab_size, "trained_length": sizes.trained_length}
-    return {"format_version": FORMAT_VERSION, **named}
 
 
 def _family(sizes: Architecture, origin: Origin) -> str | None:

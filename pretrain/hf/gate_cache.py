@@ -30,6 +30,7 @@ class Entries(NamedTuple):
     values: Tensor
     exposure: Tensor | None = None
     clock: Tensor | None = None
+    unmixed: Tensor | None = None  # for local mixing. Any token's, since `crop` may end anywhere
     columns: Tensor | None = None  # in a window: its column of attention_mask, or −1 for no token
 
     @property
@@ -108,6 +109,7 @@ class _GatedLayer(DynamicLayer):
         super().__init__()
         self.exposure: Any = None
         self.clock: Any = None
+        self.unmixed: Any = None
         self.columns: Any = None
         self.is_empty = True  # known on the host, unlike a static layer's length
 
@@ -115,11 +117,11 @@ class _GatedLayer(DynamicLayer):
         return Entries(*(getattr(self, name) for name in Entries._fields))
 
     def store(self, entries: Entries) -> None:
-        self.keys, self.values, self.exposure, self.clock, self.columns = entries
+        self.keys, self.values, self.exposure, self.clock, self.unmixed, self.columns = entries
 
-    def check_gates(self, exposure: Tensor | None, tick: Tensor | None) -> None:
-        held = (self.exposure is None, self.clock is None)
-        if not self.is_empty and held != (exposure is None, tick is None):
+    def check_holds(self, **new: Tensor | None) -> None:
+        """Refuse new tokens that have other fields of `Entries` than those held."""
+        if not self.is_empty and any((getattr(self, x) is None) != (new[x] is None) for x in new):
             raise _foreign()
 
     def now(self) -> Tensor:
@@ -365,11 +367,17 @@ def _numbered(new: Entries, start: Any, mask: Tensor | None) -> Entries:
 def _last_tokens(entries: Entries, count: int) -> Entries:
     """Each row's last `count` real tokens. A row with fewer has gaps before them."""
     assert entries.columns is not None
-    ranks = (entries.columns[:, 0] >= 0).cumsum(-1)
-    wanted = ranks[:, -1:] + torch.arange(1 - count, 1, device=ranks.device)
-    kept = taken(entries, torch.searchsorted(ranks, wanted))
+    places, exists = last_places(entries.columns[:, 0] >= 0, count)
+    kept = taken(entries, places)
     assert kept.columns is not None
-    return Entries(*kept[:-1], kept.columns.where(wanted[:, None] > 0, -1))
+    return Entries(*kept[:-1], kept.columns.where(exists[:, None], -1))
+
+
+def last_places(real: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Where each row's last `count` Trues lie, and whether it has them. Both are [batch, count]."""
+    ranks = real.cumsum(-1)
+    wanted = ranks[:, -1:] + torch.arange(1 - count, 1, device=ranks.device)
+    return torch.searchsorted(ranks, wanted), wanted > 0
 
 
 def taken(entries: Entries, tokens: Tensor) -> Entries:

@@ -1,17 +1,18 @@
 """Read a Hugging Face config.json as our `model` section, or refuse it by name."""
 
+import dataclasses
 from typing import Any
 
 import transformers
 from pydantic import ValidationError
 
-from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
 from pretrain.config.model import ENCODING_SECTIONS, SCALING_KEYS, ModelConfig, shortest_pattern
 from pretrain.config.section import Invalid
+from pretrain.model.architecture import Architecture
 from pretrain.model.rope_scaling import RopeScaling
 
-from .configuration_decay import SHARED_KEYS, DecayConfig
-from .export_config import ROPE_KEYS, SIZE_KEYS
+from .configuration_decay import SIZE_KEYS, DecayConfig
+from .export_config import ROPE_KEYS
 from .modeling_decay import DecayForCausalLM
 
 _FAMILIES = {name.lower(): name for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")}
@@ -27,10 +28,17 @@ def read_config(stored: dict[str, Any]) -> tuple[Any, Any]:
     # These choose kernels, which transformers may go and fetch.
     keys = {key: value for key, value in stored.items() if "_implementation" not in key}
     try:
-        return model_class, model_class.config_class.from_dict(keys)
+        config = model_class.config_class.from_dict(keys)
     except Exception as error:  # transformers raises whatever the odd value leads to
         cause = " ".join(str(error).split())
         raise UnsupportedError(f"its config.json is not valid ({cause})") from None
+    if isinstance(config, DecayConfig):
+        for key, name in config.as_architecture().user_classes.items():
+            raise UnsupportedError(
+                f"its {key}, {name!r}, is code of its own; give init_from the run that it was "
+                "exported from"
+            )
+    return model_class, config
 
 
 def _model_class(stored: dict[str, Any]) -> Any:
@@ -38,11 +46,6 @@ def _model_class(stored: dict[str, Any]) -> Any:
     if stored.get("quantization_config"):
         raise UnsupportedError("it has a quantization_config; import the unquantized model")
     if kind == DecayConfig.model_type:
-        if stored.get("encoding") not in BUILTIN_ENCODINGS:
-            raise UnsupportedError(
-                f"its encoding, {stored.get('encoding')!r}, is code of its own; give init_from "
-                "the run that it was exported from"
-            )
         return DecayForCausalLM
     if not isinstance(kind, str) or kind not in _FAMILIES:
         raise UnsupportedError(
@@ -59,10 +62,7 @@ def model_section(config: Any) -> ModelConfig:
     """`config` is transformers' reading of the file, with its defaults filled in."""
     keys = {ours: getattr(config, theirs, None) for ours, theirs in SIZE_KEYS.items()}
     if isinstance(config, DecayConfig):
-        options = config.encoding_options
-        keys |= {name: options[name] for name in ENCODING_SECTIONS if name in options}
-        keys |= {x: getattr(config, x) for x in SHARED_KEYS if x in ModelConfig.model_fields}
-        del keys["encoding_options"]  # in a config, those are of a user's class
+        keys = _own_keys(config.as_architecture())
     else:
         if config.hidden_act not in ("silu", "swish"):
             raise UnsupportedError(
@@ -80,9 +80,18 @@ def model_section(config: Any) -> ModelConfig:
             or (config.model_type != "mistral" and config.attention_bias),
         }
     try:
-        return ModelConfig.model_validate(keys)
+        known = {key: value for key, value in keys.items() if key in ModelConfig.model_fields}
+        return ModelConfig.model_validate(known)
     except ValidationError as error:
         raise UnsupportedError(f"config.json gives an invalid model: {Invalid.of(error)}") from None
+
+
+def _own_keys(sizes: Architecture) -> dict[str, Any]:
+    keys, sections = dataclasses.asdict(sizes), sizes.encoding_options
+    keys |= {name: sections[name] for name in ENCODING_SECTIONS if name in sections}
+    if sizes.cutoff:
+        keys["qdecay"] = keys.get("qdecay", {}) | {"cutoff": sizes.cutoff}
+    return keys | {"encoding_options": {}}  # in a config, those are of a user's class
 
 
 def _layer_encodings(config: Any) -> list[str]:

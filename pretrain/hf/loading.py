@@ -20,7 +20,6 @@ from transformers import (
 from data_prep.model_files import HubFiles, ModelFiles
 from data_prep.tokenizer import id_rules
 from pretrain.checkpoint.finding import find_checkpoint
-from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
 from pretrain.errors import UserError
 
 from .configuration_decay import DecayConfig
@@ -47,7 +46,9 @@ def load_model(
         try:
             stored, _ = PretrainedConfig.get_config_dict(folder)
             is_ours = stored.get("model_type") == DecayConfig.model_type
-            is_builtin = is_ours and stored.get("encoding") in BUILTIN_ENCODINGS
+            is_builtin = (
+                is_ours and not DecayConfig.from_dict(stored).as_architecture().user_classes
+            )
             if is_ours and not (is_builtin or trust_remote_code):
                 raise _untrusted(source)
             options = {"dtype": dtype or "auto", "use_safetensors": True}
@@ -94,7 +95,7 @@ def as_hugging_face(
     folder = cache_folder(checkpoint)
     if not (folder and folder.exists()):  # only now is it worth reading the weights for damage
         checkpoint = find_checkpoint(path, step) or checkpoint
-    if checkpoint.encoding_source() and not trust_remote_code:
+    if checkpoint.user_sources() and not trust_remote_code:
         raise _untrusted(source)
 
     if cached := cached_export(checkpoint, trust_remote_code):
@@ -125,4 +126,4 @@ def _as_written(tokenizer: Any, folder: str) -> Any:
 
 
 def _untrusted(name: str) -> UserError:
-    return UserError(f"{name} has an encoding of its own; to run it, add --trust-remote-code")
+    return UserError(f"{name} has code of its own; to run it, add --trust-remote-code")

@@ -73,6 +73,10 @@ def model_card(
         rows["Windows, by layer"] = ", ".join(str(x or "none") for x in sizes.layer_windows)
     if (scale := config.get("length_scale", "none")) != "none":
         rows["Length scale"] = f"`{scale}`, past {config['trained_length']:,} tokens"
+    if sizes.cutoff:
+        rows["Cutoff"] = f"{sizes.cutoff:g} nats, past {config['trained_length']:,} tokens"
+    if sizes.local_mixing != "none":
+        rows["Local mixing"] = f"`{sizes.local_mixing}`"
     ends = [*(phase.steps_before for phase in checkpoint.phases[1:]), checkpoint.step]
     phases = ", then ".join(
         f"{end - x.steps_before:,} steps of {x.global_batch:,} sequences of {x.seq_len:,} tokens"

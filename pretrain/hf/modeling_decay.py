@@ -31,33 +31,18 @@ from decay_attention.block import for_heads
 from decay_attention.decoding import decoding_step, needs_gradient
 from decay_attention.interface import attention
 from decay_attention.reference import reference_weights
-from pretrain.model.architecture import Architecture
-from pretrain.model.builtin_encodings import Gate
-from pretrain.model.encoding import Encoded, Encoding
+from pretrain.model.architecture import AttentionParts
+from pretrain.model.encoding import Encoded
 from pretrain.model.length_scale import blank
+from pretrain.model.local_mixing import mixed, remembered
 
-from .configuration_decay import SHARED_KEYS, DecayConfig
+from .configuration_decay import DecayConfig
 from .gate_cache import adopt, check_length
-from .token_info import TokenInfo, seen_keys, steady_mask, token_info
+from .token_info import TokenInfo, new_entries, seen_keys, steady_mask, token_info, unmixed_before
 
-USER_ENCODING: type[Encoding] | None = None
+USER_CLASSES: dict[str, Any] = {}  # an export's last lines fill it in
 # transformers 5 renamed `past_key_values` along the way. We take either, and return its own.
 _CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
-
-
-def architecture_of(config: DecayConfig) -> Architecture:
-    return Architecture(
-        **{key: getattr(config, key) for key in SHARED_KEYS},
-        layers=config.num_hidden_layers,
-        width=config.hidden_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_size=config.head_dim,
-        mlp_width=config.intermediate_size,
-        tie_embeddings=config.tie_word_embeddings,
-        norm_eps=config.rms_norm_eps,
-        seed=config.encoding_seed,
-    )
 
 
 def check_implementation(name: Any) -> None:
@@ -79,25 +64,25 @@ class DecayAttention(nn.Module):
         self.o_proj = nn.Linear(config.num_attention_heads * size, width, bias=False)
         norm: Callable[..., nn.Module] = nn.RMSNorm if config.qk_norm else nn.Identity
         self.q_norm, self.k_norm = norm(size, config.rms_norm_eps), norm(size, config.rms_norm_eps)
-        self.encoding = self.new_encoding()
-        sizes, zeros = architecture_of(config), torch.zeros(config.num_attention_heads)
+        self.encoding, self.local_mixing, self.sinks, self.output_gate = self.new_parts()
+        sizes = config.as_architecture()
         self.window, self.length_scale = sizes.window(layer), sizes.layer_scale(layer)
-        self.sinks = nn.Parameter(zeros.clone()) if config.sinks else None
-        self.output_gate = Gate(width, zeros) if config.output_gate else None
+        self.cutoff = sizes.layer_cutoff(layer)
 
-    def new_encoding(self) -> Encoding:
-        encoding = architecture_of(self.config).build_encoding(
-            self.layer, USER_ENCODING, self.q_proj.weight.dtype
+    def new_parts(self) -> AttentionParts:
+        parts = self.config.as_architecture().build_parts(
+            self.layer, USER_CLASSES, self.q_proj.weight.dtype
         )
-        for module in encoding.modules():  # buffers are constants, rebuilt and never stored
+        for module in nn.ModuleList(x for x in parts if isinstance(x, nn.Module)).modules():
             for name, value in list(module.named_buffers(recurse=False)):
-                module.register_buffer(name, value, persistent=False)
-        return encoding
+                module.register_buffer(name, value, persistent=False)  # a constant, never stored
+        return parts
 
     def rebuild_constants(self) -> None:
         """transformers 5 leaves the buffers that are not in the weights file uninitialised."""
-        for name, value in self.new_encoding().named_buffers():
-            self.encoding.get_buffer(name).copy_(value)
+        for key, part in self.new_parts()._asdict().items():
+            for name, value in part.named_buffers(key) if isinstance(part, nn.Module) else ():
+                self.get_buffer(name).copy_(value)
 
     def forward(
         self, x: Tensor, info: TokenInfo, cache: Any, with_weights: bool = False, last: int = 0
@@ -107,10 +92,19 @@ class DecayAttention(nn.Module):
             projection(x).unflatten(-1, (-1, self.config.head_dim)).transpose(1, 2)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
+        held, unmixed = None if cache is None else cache.layers[self.layer], None
+        if (mixing := self.local_mixing) is not None:
+            unmixed = torch.cat(remembered(mixing, q, k, v), 1)
+            before = unmixed_before(unmixed, mixing.lookback, info, held)
+            q, k, v = mixed(mixing, x, (q, k, v), before, info.in_document, info.new_mask)
         q, k, *gates = self.encoding(x, self.q_norm(q), self.k_norm(k), info.positions)
         encoded = Encoded(q.to(v.dtype), k.to(v.dtype), *gates)
+        new = new_entries(encoded, v, unmixed, info, held)
+        if self.cutoff:
+            clock = None if new.clock is None else info.since_document_start(new.clock)
+            encoded = encoded._replace(rate=self.cut_rates(encoded.rate, clock, info.positions))
         may_step = not with_weights and not needs_gradient(self.sinks)
-        seen, options = seen_keys(encoded, v, info, cache, self.layer, may_step)
+        seen, options = seen_keys(encoded, new, info, cache, self.layer, may_step)
         k, v, weights = seen.keys, seen.values, None
         q, positions = encoded.q, info.positions
         if last:
@@ -130,6 +124,11 @@ class DecayAttention(nn.Module):
         if self.output_gate is not None:
             out = out * self.output_gate(x, slice(None)).sigmoid().to(out.dtype)[..., None]
         return self.o_proj(out.transpose(1, 2).flatten(2)), weights
+
+    def cut_rates(self, rate: Tensor | None, clock: Tensor | None, positions: Tensor) -> Any:
+        if self.cutoff is None or rate is None:
+            return rate
+        return self.cutoff.rates(self.encoding, rate, clock, positions)
 
     def scaled_queries(
         self, encoded: Encoded, positions: Tensor, options: dict[str, Any]
@@ -226,7 +225,7 @@ class DecayModel(DecayPreTrainedModel):
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(DecayLayer(config, i) for i in range(config.num_hidden_layers))
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.windows = list(map(architecture_of(config).window, range(len(self.layers))))
+        self.windows = list(map(config.as_architecture().window, range(len(self.layers))))
         self.gradient_checkpointing = False
         self.post_init()
 

@@ -1,6 +1,7 @@
 """Give a length scale or a RoPE scaling to a model that exists, whatever wrote it."""
 
 import dataclasses
+import importlib
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +38,7 @@ class Rescaling(NamedTuple):
     def of(self, sizes: Architecture, name: object) -> Architecture:
         kind, length = self.kind or sizes.length_scale, self.trained_length or sizes.trained_length
         stretches_length = "original_length" in SCALING_KEYS[self.rope_scaling or "none"]
-        if kind == "none" and self.trained_length and not stretches_length:
+        if kind == "none" and self.trained_length and not (stretches_length or sizes.cutoff):
             raise UserError("--trained-length has no effect without a --length-scale; give one")
         if kind != "none" and length is None:
             raise _unknown_length(name)
@@ -71,23 +72,25 @@ def rescaled_model(
     known_length: int | None,
     options: dict[str, Any],
 ) -> Any:
-    """`stored` is its config.json. Any encoding of its own is run, so it must be trusted."""
-    custom = None
+    """`stored` is its config.json. Any class of its own is run, so it must be trusted."""
+    custom = {}
     if stored.get("model_type") == DecayConfig.model_type:
         config = DecayConfig.from_dict(stored)
-        if config.encoding not in BUILTIN_ENCODINGS:
-            custom = get_class_from_dynamic_module(f"{ENTRY}.USER_ENCODING", folder)
+        for key, class_name in config.as_architecture().user_classes.items():
+            entry = get_class_from_dynamic_module(f"{ENTRY}.DecayModel", folder).__module__
+            custom[key] = getattr(importlib.import_module(f"..user_{key}", entry), class_name)
     else:  # its weights have the names of ours
         config = DecayConfig.from_dict(own_config(checked_architecture(folder), tolerance=0))
         for key in ("bos_token_id", "eos_token_id", "max_position_embeddings", "_commit_hash"):
             setattr(config, key, stored.get(key, getattr(config, key, None)))
     config.trained_length = config.trained_length or known_length
-    sizes = rescaling.of(modeling_decay.architecture_of(config), name)
+    sizes = rescaling.of(config.as_architecture(), name)
     config.length_scale, config.trained_length = sizes.length_scale, sizes.trained_length
     config.encoding_options, config.builtin_options = sizes.encoding_options, sizes.builtin_options
-    if custom and rescaling.rope_scaling and not _reads_rope(sizes, custom):
+    own = custom.get("encoding")
+    if own and rescaling.rope_scaling and not _reads_rope(sizes, own):
         raise _no_rotation(name)
-    with replaced(modeling_decay, "USER_ENCODING", custom):
+    with replaced(modeling_decay, "USER_CLASSES", custom):
         return modeling_decay.DecayForCausalLM.from_pretrained(folder, config=config, **options)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import LogitsProcessorList
 
 from pretrain.decoding.patching import replaced
+from pretrain.model.weights import is_gate
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _STREAMED = re.compile(r"\w_(proj|norm)\.")  # parts of attention that a hook of their own loads
@@ -106,7 +107,7 @@ class StreamedModel:
             for name, module in body.named_modules(prefix="model"):
                 if name.endswith(".self_attn"):  # its gates and sinks are small, and stay loaded
                     load(name, module)
-                elif name.endswith(("_proj", "norm")) and ".encoding." not in name:
+                elif name.endswith(("_proj", "norm")) and not is_gate(name):
                     hooks.enter_context(module.register_forward_pre_hook(partial(load, name)))
                     hooks.enter_context(module.register_forward_hook(finish))
             for layer in body.layers:

@@ -8,8 +8,9 @@ from torch.nn.functional import pad
 
 from decay_attention.decoding import needs_gradient
 from pretrain.model.encoding import Encoded
+from pretrain.model.local_mixing import at_places
 
-from .gate_cache import Entries, taken
+from .gate_cache import Entries, last_places, taken
 
 
 class TokenInfo(NamedTuple):
@@ -17,13 +18,21 @@ class TokenInfo(NamedTuple):
     mask: Tensor | None  # [batch, cached and new tokens], False on padding
     new_mask: Tensor | None  # its columns for the new tokens
     doc_ids: Tensor | None  # [batch, new tokens], if documents are packed
+    in_document: Tensor | None  # with those: how many tokens of its document lie before each
+
+    def since_document_start(self, clock: Tensor) -> Tensor:
+        """The new tokens' clock, from 0 where each document begins."""
+        if self.in_document is None:
+            return clock
+        starts = torch.arange(clock.shape[2], device=clock.device) - self.in_document
+        return clock - pad(clock, (1, 0)).gather(2, starts[:, None].expand_as(clock))
 
 
 def token_info(x: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Any) -> TokenInfo:
     """Values only choose between a quick way and a general one, so torch.compile needs none."""
     batch, tokens = x.shape[:2]
     cached = 0 if cache is None else cache.get_seq_length()  # a tensor, in a static cache
-    columns, doc_ids = torch.arange(tokens, device=x.device) + cached, None
+    columns, doc_ids, in_document = torch.arange(tokens, device=x.device) + cached, None, None
     on_host = not torch.compiler.is_compiling()
     if mask is not None:
         if on_host or cache is None or not cache.is_compileable:
@@ -34,10 +43,11 @@ def token_info(x: Tensor, mask: Tensor | None, positions: Tensor | None, cache: 
         restarts = positions.diff(prepend=positions[:, :1] - 1) <= 0
         if not on_host or restarts.any():
             doc_ids = restarts.cumsum(-1).expand(batch, -1)
+            in_document = (columns - (columns * restarts).cummax(-1).values).expand(batch, -1)
     if positions is None:
         positions = columns if mask is None else (mask.cumsum(-1)[:, columns] - 1).clamp(min=0)
     new_mask = None if mask is None else mask[:, columns]
-    return TokenInfo(positions.expand(batch, tokens), mask, new_mask, doc_ids)
+    return TokenInfo(positions.expand(batch, tokens), mask, new_mask, doc_ids, in_document)
 
 
 def _check_mask(mask: Any, batch: int, tokens: Any, static: bool) -> None:
@@ -56,29 +66,56 @@ def steady_mask(mask: Tensor, cache: Any) -> Tensor:
     return pad(mask, (0, (room if width <= room else 1 << width.bit_length()) - width), value=1)
 
 
+def unmixed_before(unmixed: Tensor, count: int, info: TokenInfo, layer: Any) -> Tensor:
+    """`before` for local mixing: a cache layer's last `count` real tokens, or else zeros."""
+    if layer is None or layer.is_empty:
+        return unmixed.new_zeros(*unmixed.shape[:2], 1, count, unmixed.shape[3])
+    layer.check_holds(unmixed=unmixed)
+    batch, _, room, _ = layer.unmixed.shape
+    if info.mask is None and not (layer.has_gaps or layer.is_compileable):
+        return pad(layer.unmixed[:, :, -count:], (0, 0, max(0, count - room), 0))[:, :, None]
+    columns = torch.arange(room, device=unmixed.device).expand(batch, 1, room)
+    if layer.columns is not None:
+        columns = layer.columns
+    held = layer.entries()._replace(columns=columns.where(columns < layer.get_seq_length(), -1))
+    real = _key_mask(held, info.mask, has_gaps=True)
+    assert real is not None
+    places, exists = last_places(real, count)
+    return at_places(layer.unmixed, places).where(exists[:, None, :, None], 0)[:, :, None]
+
+
+def new_entries(
+    encoded: Encoded, v: Tensor, unmixed: Tensor | None, info: TokenInfo, layer: Any
+) -> Entries:
+    """What there is to know of the new tokens. Their clock goes on from that of a cache's layer."""
+    _, k, rate, exposure, tick = encoded
+    if rate is None:
+        exposure = tick = None
+    if layer is not None:
+        layer.check_holds(exposure=exposure, clock=tick, unmixed=unmixed)
+    clock = None
+    if tick is not None:
+        tick = tick if info.new_mask is None else tick * info.new_mask[:, None]
+        clock = tick.double().cumsum(-1) + (0 if layer is None or layer.is_empty else layer.now())
+    return Entries(k, v, exposure, clock, unmixed)
+
+
 def seen_keys(
-    encoded: Encoded, v: Tensor, info: TokenInfo, cache: Any, index: int, may_step: bool
+    encoded: Encoded, new: Entries, info: TokenInfo, cache: Any, index: int, may_step: bool
 ) -> tuple[Entries, dict[str, Any]]:
     """Add the new tokens to a layer's cache, and return all the keys that their queries may see.
 
     With them come the gates and masks. Those are for `decoding_step` if "bounds" is among them,
     which takes `may_step`, and otherwise for `attention`.
     """
-    q, k, rate, exposure, tick = encoded
-    if rate is None:
-        exposure = tick = None
+    q, rate, seen, length = encoded.q, encoded.rate, new, None
     layer = None if cache is None else cache.layers[index]
-    if layer is not None:
-        layer.check_gates(exposure, tick)
-    is_first, clock = layer is None or layer.is_empty, None
-    if tick is not None:
-        tick = tick if info.new_mask is None else tick * info.new_mask[:, None]
-        clock = tick.double().cumsum(-1) + (0 if layer is None or is_first else layer.now())
-    seen, length = Entries(k, v, exposure, clock), None
+    is_first = layer is None or layer.is_empty
     if layer is not None:
         if rate is not None:
-            layer.extend_bounds(seen)
-        seen, length = cache.update(seen, info.new_mask, index)
+            layer.extend_bounds(new)
+        seen, length = cache.update(new, info.new_mask, index)
+    seen = seen._replace(unmixed=None)
 
     others: dict[str, Any] = {"doc_ids": info.doc_ids}
     if layer is None or is_first:

@@ -1,18 +1,51 @@
 """A model's whole description, as checkpoints and exports store it. Plain values only."""
 
 import hashlib
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import nn
 
-from .builtin_encodings import builtin_encoding
+from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
+from pretrain.config.model_options import BUILTIN_MIXINGS, ModelOptions
+
+from .builtin_encodings import Gate, builtin_encoding
 from .encoding import Encoding, Site
 from .length_scale import LengthScale
+from .local_mixing import Conv, KvShift, LocalMixing
+from .reach import Cutoff
+
+_MOST_LOOKBACK = 64  # each ring rank gathers this many tokens from every chunk
+
+UserClasses = Mapping[str, Any]  # by the key that names each: `encoding`, `local_mixing`
+Built = TypeVar("Built", bound=nn.Module)
 
 
-@dataclass(frozen=True)
-class Architecture:
+class AttentionParts(NamedTuple):
+    """The small parts of a layer's attention, which every rank holds whole, under these names."""
+
+    encoding: Encoding
+    local_mixing: LocalMixing | None
+    sinks: nn.Parameter | None
+    output_gate: Gate | None
+
+    def named_parameters(self, layer: int) -> Iterator[tuple[str, nn.Parameter]]:
+        """By their names in a checkpoint."""
+        for field_name, part in self._asdict().items():
+            name = f"model.layers.{layer}.self_attn.{field_name}"
+            if isinstance(part, nn.Module):
+                yield from part.named_parameters(name)
+            elif part is not None:
+                yield name, part
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture(ModelOptions):
+    """In `local_mixing`, as in `encoding`, a user's class is named without its file."""
+
     vocab_size: int
     layers: int
     width: int
@@ -20,21 +53,28 @@ class Architecture:
     kv_heads: int
     head_size: int
     mlp_width: int
-    qk_norm: bool
-    tie_embeddings: bool
     norm_eps: float
     encoding: str  # the name of the user's class if there is one, or else the first layer's
     encoding_options: dict[str, Any]  # arguments of the user's class, or else config sections
     seed: int
-    qkv_bias: bool = False
     builtin_options: dict[str, Any] = field(default_factory=dict)  # the sections, beside a user's
     layer_encodings: list[str] = field(default_factory=list)  # both patterns repeat
     layer_windows: list[int] = field(default_factory=list)  # 0 is no window
-    sinks: bool = False
-    output_gate: bool = False
     length_scale: str = "none"
+    cutoff: float = 0.0
     trained_length: int | None = None  # None if it is not known, as for an import
-    slope_order: str = "standard"
+
+    @property
+    def user_classes(self) -> dict[str, str]:
+        """The name of each class of the user's, by its key."""
+        builtin = {"encoding": BUILTIN_ENCODINGS, "local_mixing": BUILTIN_MIXINGS}
+        return {
+            x: getattr(self, x) for x, names in builtin.items() if getattr(self, x) not in names
+        }
+
+    @property
+    def reads_trained_length(self) -> bool:
+        return self.length_scale != "none" or self.cutoff > 0
 
     @property
     def encodings(self) -> list[str]:
@@ -57,6 +97,28 @@ class Architecture:
             return None
         return LengthScale(self.length_scale, length, window)
 
+    def layer_cutoff(self, layer: int) -> Cutoff | None:
+        """It is for QDecay, and for a user's encoding."""
+        parts = BUILTIN_ENCODINGS.get(self.encodings[layer])
+        if not (self.cutoff and self.trained_length) or (parts and parts.gate != "qdecay"):
+            return None
+        return Cutoff(self.cutoff, self.trained_length)
+
+    def build_parts(
+        self, layer: int, custom: UserClasses, dtype: torch.dtype, rank: int = 0, ranks: int = 1
+    ) -> AttentionParts:
+        """Build one layer's for a tensor-parallel rank.
+
+        All ranks, and an export, get the same values: parameters in `dtype`, constants in float32.
+        """
+        zeros = torch.zeros(self.heads, dtype=dtype)
+        return AttentionParts(
+            self.build_encoding(layer, custom.get("encoding"), dtype, rank, ranks),
+            self.build_local_mixing(layer, custom.get("local_mixing"), dtype, rank, ranks),
+            nn.Parameter(zeros.clone()) if self.sinks else None,
+            Gate(self.width, zeros).to(dtype) if self.output_gate else None,
+        )
+
     def build_encoding(
         self,
         layer: int,
@@ -65,34 +127,61 @@ class Architecture:
         rank: int = 0,
         ranks: int = 1,
     ) -> Encoding:
-        """Build one layer's encoding for a tensor-parallel rank.
+        site, name = self._site(layer, rank, ranks), self.encodings[layer]
 
-        All ranks, and an export, get the same values: parameters in `dtype`, constants in float32.
-        """
+        def build() -> Encoding:
+            if custom and name == self.encoding:
+                return custom(site, **self.encoding_options)
+            return builtin_encoding(name, site, self._sections)
+
+        return self._seeded(f"encoding.{layer}", build, dtype)
+
+    def build_local_mixing(
+        self,
+        layer: int,
+        custom: type[LocalMixing] | None,
+        dtype: torch.dtype,
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> LocalMixing | None:
+        if self.local_mixing == "none":
+            return None
+        kind = custom or {"kv_shift": KvShift, "conv": Conv}[self.local_mixing]
+        site, options = self._site(layer, rank, ranks), self.local_mixing_options
+        mixing = self._seeded(f"local_mixing.{layer}", lambda: kind(site, **options), dtype)
+        window = self.window(layer) or math.inf  # a cache keeps no token outside it
+        if mixing.lookback not in range(1, _MOST_LOOKBACK + 1) or mixing.lookback >= window:
+            raise ValueError(
+                f"its lookback is {mixing.lookback!r}, and must be from 1 to {_MOST_LOOKBACK}, and "
+                "below any of model.layer_windows"
+            )
+        return mixing
+
+    @property
+    def _sections(self) -> dict[str, Any]:
+        return self.builtin_options if "encoding" in self.user_classes else self.encoding_options
+
+    def _site(self, layer: int, rank: int, ranks: int) -> Site:
         heads, kv_heads = (
             slice(rank * count // ranks, (rank + 1) * count // ranks)
             for count in (self.heads, self.kv_heads)
         )
         sizes = (self.layers, self.width, self.heads, self.kv_heads, self.head_size)
-        sections = self.builtin_options if custom else self.encoding_options
-        rope = dict(sections.get("rope", {}))
-        site = Site(layer, *sizes, heads, kv_heads, rope, self.slope_order)
-        name = self.encodings[layer]
+        rope = dict(self._sections.get("rope", {}))
+        return Site(layer, *sizes, heads, kv_heads, rope, self.slope_order)
+
+    def _seeded(self, name: str, build: Callable[[], Built], dtype: torch.dtype) -> Built:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            torch.default_generator.manual_seed(self.seed_for(f"encoding.{layer}"))
+            torch.default_generator.manual_seed(self.seed_for(name))
             default = torch.get_default_dtype()  # transformers sets it to the model's
             torch.set_default_dtype(torch.float32)
             try:
-                encoding = (
-                    custom(site, **self.encoding_options)
-                    if custom and name == self.encoding
-                    else builtin_encoding(name, site, sections)
-                )
+                module = build()
             finally:
                 torch.set_default_dtype(default)
-        for parameter in encoding.parameters():
+        for parameter in module.parameters():
             parameter.data = parameter.data.to(dtype)
-        return encoding
+        return module
 
     def seed_for(self, name: str) -> int:
         """Seeding by name makes every layout, and every encoding, start from the same weights."""

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,19 +14,22 @@ from megatron.core.tensor_parallel import (
 )
 from torch import Tensor, nn
 
-from decay_attention import zigzag_cumsum
 from decay_attention.arguments import Inputs
+from decay_attention.block import for_heads
 from decay_attention.boundaries import Boundaries
 from decay_attention.interface import attend
 from decay_attention.operators import Attended
+from decay_attention.zigzag import zigzag_before, zigzag_cumsum, zigzag_positions
 from pretrain.config.training import AttentionConfig
 
-from .architecture import Architecture
-from .builtin_encodings import Gate
+from .architecture import Architecture, UserClasses
+from .auxiliary_losses import AuxiliaryWeights, with_loss
 from .counters import Counters
-from .encoding import Encoded, Encoding
+from .encoding import Encoded
 from .length_scale import LengthScale, blank
+from .local_mixing import mixed, remembered
 from .norm import RMSNorm
+from .reach import reach_penalty
 
 
 class Packing(NamedTuple):
@@ -37,6 +41,20 @@ class Packing(NamedTuple):
     boundaries: Boundaries | None
     # Attention's results by layer, from the forward pass until recompute takes them.
     kept: dict[int, Attended] | None
+    weights: AuxiliaryWeights | None  # None outside training
+
+    @property
+    def is_penalised(self) -> bool:
+        return self.weights is not None and self.weights.reach_penalty > 0
+
+
+class Prepared(NamedTuple):
+    """What attention takes from the projections. The last two are [batch, own heads, tokens]."""
+
+    encoded: Encoded
+    v: Tensor
+    penalised_rate: Tensor | None
+    encoding_loss: Tensor | None
 
 
 class ParallelAttention(nn.Module):
@@ -46,7 +64,7 @@ class ParallelAttention(nn.Module):
         layer_number: int,
         pg_collection: Any,
         architecture: Architecture,
-        custom: type[Encoding] | None,
+        custom: UserClasses,
         settings: AttentionConfig,
         method: str,
         counters: Counters,
@@ -78,50 +96,73 @@ class ParallelAttention(nn.Module):
         norm: Callable[..., nn.Module] = RMSNorm if architecture.qk_norm else nn.Identity
         self.q_norm = norm(self.head_size, architecture.norm_eps)
         self.k_norm = norm(self.head_size, architecture.norm_eps)
-        self.encoding = architecture.build_encoding(
-            layer_number - 1, custom, config.params_dtype, rank, ranks
+        self.layer, self.counters, self.custom = layer_number - 1, counters, "encoding" in custom
+        self.encoding, self.local_mixing, self.sinks, self.output_gate = architecture.build_parts(
+            self.layer, custom, config.params_dtype, rank, ranks
         )
-        self.custom, self.counters, self.layer = custom is not None, counters, layer_number - 1
-        self.window = architecture.window(self.layer)
+        self.window, self.trained_length = (
+            architecture.window(self.layer),
+            architecture.trained_length,
+        )
         self.length_scale = architecture.layer_scale(self.layer)
-        zeros = torch.zeros(architecture.heads, dtype=config.params_dtype)
-        self.sinks = nn.Parameter(zeros.clone()) if architecture.sinks else None
-        self.output_gate = (
-            Gate(architecture.width, zeros).to(zeros.dtype) if architecture.output_gate else None
-        )
-
-    def encode(self, x: Tensor, q: Tensor, k: Tensor, positions: Tensor) -> Encoded:
-        # Built anew, since torch 2.11 cannot return `_replace`'s result from a compiled function.
-        return Encoded(*self.encoding(x, self.q_norm(q), self.k_norm(k), positions))
+        self.cutoff = architecture.layer_cutoff(self.layer)
 
     def forward(self, x: Tensor, packed_seq_params: Packing, **_: Any) -> tuple[Tensor, None]:
         """x is [tokens / tensor ranks, batch, width], and so is the result. There is no bias."""
-        encoded, v, gate = self.project(x, packed_seq_params.positions)
-        return self.combine(self.attend(encoded, v, packed_seq_params), gate), None
+        packing = packed_seq_params
+        prepared, gate = self.project(x, packing.positions, packing.is_penalised)
+        return self.combine(self.attend(prepared, packing), gate), None
 
-    def project(self, x: Tensor, positions: Tensor) -> tuple[Encoded, Tensor, Tensor | None]:
-        """The last result is the output gate's logits."""
+    def project(
+        self, x: Tensor, positions: Tensor, is_penalised: bool
+    ) -> tuple[Prepared, Tensor | None]:
+        """The second result is the output gate's logits."""
         x = gather_from_sequence_parallel_region(x, group=self.tensor_group)
         heads = self.qkv(x)[0].unflatten(-1, (-1, self.head_size))
         q, k, v = (part.permute(1, 2, 0, 3) for part in heads.split(self.qkv_heads, 2))
-        x, own = x.transpose(0, 1), self.encoding.site.own_heads
+        x, own, before = x.transpose(0, 1), self.encoding.site.own_heads, None
         gate = None if self.output_gate is None else self.output_gate(x, own)
-        return self.encode(x, q, k, positions), v, gate
+        if (mixing := self.local_mixing) is not None:
+            before = zigzag_before(remembered(mixing, q, k, v), mixing.lookback, self.ring)
+        return self.prepare(x, q, k, v, before, positions, is_penalised), gate
+
+    def prepare(
+        self,
+        x: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        before: Tensor | None,
+        positions: Tensor,
+        is_penalised: bool,
+    ) -> Prepared:
+        if self.local_mixing is not None and before is not None:
+            q, k, v = mixed(self.local_mixing, x, (q, k, v), before, positions)
+        # Built anew, since torch 2.11 cannot return `_replace`'s result from a compiled function.
+        encoded = Encoded(*self.encoding(x, self.q_norm(q), self.k_norm(k), positions))
+        rate = None
+        if is_penalised and encoded.rate is not None:
+            rate = self.encoding.penalised_rate(x, encoded.rate)
+        return Prepared(encoded, v, rate, self.encoding.auxiliary_loss(x, encoded))
 
     def combine(self, out: Tensor, gate: Tensor | None) -> Tensor:
         if gate is not None:
             out = out * gate.sigmoid().to(out.dtype)[..., None]
         return self.output(out.permute(2, 0, 1, 3).flatten(2).contiguous())[0]
 
-    def attend(self, encoded: Encoded, v: Tensor, packing: Packing) -> Tensor:
+    def attend(self, prepared: Prepared, packing: Packing) -> Tensor:
+        encoded, v = prepared.encoded, prepared.v
         q, k, rate, exposure, tick = encoded
         if self.custom:
             rate, exposure, tick = map(self._non_negative, (rate, exposure, tick))
         clock = None if tick is None else zigzag_cumsum(tick, self.ring)
+        # Only a checkpoint's probe, which is one document, can be longer than the trained length.
+        is_longer = q.shape[2] * self.ring.size() > (self.trained_length or math.inf)
+        if self.cutoff and is_longer and rate is not None:
+            rate = self.cutoff.rates(self.encoding, rate, clock, packing.positions)
         inputs = Inputs(q, k.to(v.dtype), v, rate, exposure, clock, packing.doc_ids, None)
         sinks = None if self.sinks is None else self.sinks[self.encoding.site.own_heads]
-        scale = self.length_scale
-        if scale and q.shape[2] * self.ring.size() > scale.trained_length:  # never in training
+        if (scale := self.length_scale) and is_longer:
             q = self._scaled_queries(scale, Encoded(q, k, rate, exposure, tick), inputs, packing)
         result = self._attend(
             inputs._replace(q=q.to(v.dtype), sinks=sinks),
@@ -129,13 +170,44 @@ class ParallelAttention(nn.Module):
             boundaries=packing.boundaries,
             kept=packing.kept.pop(self.layer) if packing.kept and torch.is_grad_enabled() else None,
         )
-        if torch.is_grad_enabled():  # so not in validation, and once under recompute
-            self.counters.pairs[self.layer] += result.pairs.sum()
-            if self.counters.watch_gates:
-                self.counters.add_gates(self.encoding, encoded, packing.has_next)
-        elif packing.kept is not None:
-            packing.kept[self.layer] = result
-        return result.out
+        if not torch.is_grad_enabled():  # in validation, or the first of recompute's two passes
+            if packing.kept is not None:
+                packing.kept[self.layer] = result
+            return result.out
+        self.counters.pairs[self.layer] += result.pairs.sum()
+        if self.counters.watch_gates:
+            self.counters.add_gates(self.encoding, encoded, packing.has_next)
+        return self._with_losses(result.out, prepared, clock, packing)
+
+    def _with_losses(
+        self, out: Tensor, prepared: Prepared, clock: Tensor | None, packing: Packing
+    ) -> Tensor:
+        if (weights := packing.weights) is None:
+            return out
+        losses = {"encoding_loss": prepared.encoding_loss}
+        if prepared.penalised_rate is not None and self.trained_length:
+            nats = self._nats_per_token(prepared.penalised_rate, prepared.encoded, clock)
+            losses["reach_penalty"] = weights.reach_penalty * reach_penalty(
+                nats, self.trained_length
+            )
+        for name, by_token in losses.items():
+            if by_token is not None:
+                total = by_token.float().where(packing.has_next[:, None], 0).sum()
+                self.counters.add_loss(name, self.layer, total)
+                out = with_loss(out, total, weights.scale)
+        return out
+
+    def _nats_per_token(self, rate: Tensor, encoded: Encoded, clock: Tensor | None) -> Tensor:
+        """A query's rate, times the mean of exposure × tick over its sequence so far."""
+        if encoded.exposure is not None:
+            exposure = for_heads(encoded.exposure, rate.shape[1])
+            steps = exposure if encoded.tick is None else exposure * encoded.tick
+            clock = zigzag_cumsum(steps, self.ring)
+        if clock is None:
+            return rate
+        rank, size = self.ring.rank(), self.ring.size()
+        seen = zigzag_positions(rate.shape[2] * size, rank, size, rate.device) + 1
+        return rate * (clock / seen).float()
 
     def _scaled_queries(
         self, scale: LengthScale, encoded: Encoded, inputs: Inputs, packing: Packing

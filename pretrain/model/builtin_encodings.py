@@ -201,6 +201,14 @@ class QDecay(Encoding):
         gate = _QDECAY_GATES[self.function](self.gate(x, self.site.own_heads))
         return encoded._replace(rate=gate.clamp(min=self.floor) * encoded.rate)
 
+    def penalised_rate(self, x: Tensor, rate: Tensor) -> Tensor:
+        """Its gradient passes through relu's flat side, or a query that is off would stay off."""
+        if self.function != "relu":
+            return rate
+        z = self.gate(x, self.site.own_heads)
+        slope = (1 + z <= 0) * self.decay.unit_rate(z.device).detach()
+        return rate + slope * (z - z.detach())
+
     def query_gate(self, rate: Tensor) -> Tensor:
         return rate / self.decay.unit_rate(rate.device).clamp(min=_TINY)
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .architecture import Architecture
+from .auxiliary_losses import AUXILIARY_LOSSES
 from .encoding import Encoded, Encoding
 
 GATE_STATISTICS = ("mean", "off", "landmarks", "forget", "rate")
@@ -18,13 +19,23 @@ class Counters:
             return torch.zeros(sizes.layers, *shape, dtype=torch.float64, device=device)
 
         self.pairs, self.negative_gates = zeros(), zeros()
+        self.losses = zeros(len(AUXILIARY_LOSSES))
         self.gate_sums = zeros(len(GATE_STATISTICS), sizes.heads)
         self.gate_tokens = torch.zeros_like(self.gate_sums)
         self.watch_gates = False
 
     def clear(self) -> None:
-        for tensor in (self.pairs, self.negative_gates, self.gate_sums, self.gate_tokens):
+        for tensor in (
+            self.pairs,
+            self.negative_gates,
+            self.losses,
+            self.gate_sums,
+            self.gate_tokens,
+        ):
             tensor.zero_()
+
+    def add_loss(self, name: str, layer: int, total: Tensor) -> None:
+        self.losses[layer, AUXILIARY_LOSSES.index(name)] += total.detach()
 
     @torch.no_grad()
     def add_gates(self, encoding: Encoding, encoded: Encoded, counted: Tensor) -> None:

@@ -54,6 +54,17 @@ class Encoding(nn.Module):
         """
         return Encoded(q, k)
 
+    def auxiliary_loss(self, x: Tensor, encoded: Encoded) -> Tensor | None:
+        """A loss of its own, as [batch, own heads, tokens]. `encoded` is what `forward` returned.
+
+        Training adds its mean over the layers, the heads and the batch's tokens.
+        """
+        return None
+
+    def penalised_rate(self, x: Tensor, rate: Tensor) -> Tensor:
+        """`rate`, as the reach penalty takes it. Override it to give that another gradient."""
+        return rate
+
     def query_gate(self, rate: Tensor) -> Tensor | None:
         """The gate g behind a `rate` that `forward` returned, in its shape; None if there is none.
 

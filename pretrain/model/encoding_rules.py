@@ -1,47 +1,90 @@
-"""Test the rules that an encoding must keep, in float32 and on random inputs."""
+"""Test the rules that an encoding or a local mixing must keep, in float32 and on random inputs."""
 
 import functools
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from decay_attention import zigzag_split
 
-from .architecture import Architecture
-from .encoding import Encoded, Encoding
+from .architecture import Architecture, UserClasses
+from .encoding import Encoded
+from .local_mixing import mixed, remembered
 
-BY_TOKEN = "use only a token's own x, q, k and position; for a running sum, return `tick`"
+BY_TOKEN = {
+    "encoding": "use only a token's own x, q, k and position; for a running sum, return `tick`",
+    "local_mixing": "use only a token's own x, and `now` and `back` of its q, k and v",
+}
 BY_HEAD = "make parameters for all heads, and index them with site.own_heads or own_kv_heads"
 _BATCH, _TOKENS = 2, 24
 _TOLERANCE = 1e-4
+
+Results = dict[str, Tensor | None]  # each [batch, heads, tokens, ...]
 
 
 class DiffersError(Exception):
     """Says which result of which layer changed, and when."""
 
 
-class EncodingRules:
+class TokenInputs(NamedTuple):
+    """All that a part may know of each token, as [batch, heads or 1, tokens, ...]."""
+
+    x: Tensor
+    positions: Tensor
+    # [batch, heads, tokens, lookback + 1, head_size]: the vectors before a token, and then its own.
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+    @classmethod
+    def random(cls, sizes: Architecture, lookback: int, seed: int = 0) -> "TokenInputs":
+        draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(seed))
+        x = draw(_BATCH, 1, _TOKENS, sizes.width)
+        q, k, v = (
+            draw(_BATCH, heads, _TOKENS, lookback + 1, sizes.head_size)
+            for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads)
+        )
+        # The second row goes on in a new document.
+        positions = torch.stack([torch.arange(_TOKENS), (torch.arange(_TOKENS) + 9) % 20])
+        return cls(x, positions[:, None], q, k, v)
+
+    def of_rank(self, rank: int, ranks: int) -> "TokenInputs":
+        return TokenInputs(self.x, self.positions, *(y.chunk(ranks, 1)[rank] for y in self[2:]))
+
+
+def results_of(key: str, part: Any, inputs: TokenInputs) -> Results:
+    """Run the encoding or the local mixing, as `key` says, on copies of the inputs."""
+    x, positions = inputs.x[:, 0].clone(), inputs.positions[:, 0]
+    q, k, v = (y[:, :, :, -1].clone() for y in inputs[2:])
+    if key == "encoding":
+        encoded = Encoded(*part(x, q, k, positions))
+        return encoded._asdict() | {"auxiliary_loss": part.auxiliary_loss(x, encoded)}
+    before = torch.cat(remembered(part, *inputs[2:]), 1)[:, :, :, :-1]  # a run for each token
+    return dict(zip("qkv", mixed(part, x, (q, k, v), before, positions), strict=True))
+
+
+class Rules:
     """Each test returns what it has shown, or raises `DiffersError`. Run them under no_grad."""
 
-    def __init__(self, sizes: Architecture, custom: type[Encoding] | None) -> None:
-        self.sizes, self._custom = sizes, custom
-        self._random = torch.Generator().manual_seed(0)
-        self._x = self._draw(_BATCH, _TOKENS, sizes.width)
-        self._q = self._draw(_BATCH, sizes.heads, _TOKENS, sizes.head_size)
-        self._k = self._draw(_BATCH, sizes.kv_heads, _TOKENS, sizes.head_size)
-        # The second row goes on in a new document.
-        self._positions = torch.stack([torch.arange(_TOKENS), (torch.arange(_TOKENS) + 9) % 20])
+    def __init__(self, sizes: Architecture, key: str, custom: UserClasses) -> None:
+        """`key` is `encoding` or `local_mixing`."""
+        self.sizes, self._key, self._custom = sizes, key, custom.get(key)
+        self._lookback = max(getattr(part, "lookback", 0) for _, part in self.parts())
+        self._inputs = TokenInputs.random(sizes, self._lookback)
 
     def causality(self) -> str:
-        earlier = torch.arange(_TOKENS) < _TOKENS // 2
-        kept = (earlier & (torch.arange(_BATCH) == 0)[:, None])[..., None]
-        x = self._x.where(kept, 2 * self._draw(*self._x.shape))
-        q, k = (y.where(kept[:, None], 2 * self._draw(*y.shape)) for y in (self._q, self._k))
-        positions = self._positions.where(kept[..., 0], self._positions + 100)
-        for layer, encoding in self.encodings():
-            both = (encoding(x, q, k, positions), self.whole_sequence(encoding))
-            found, expected = (_part(y, (slice(1), slice(None), earlier)) for y in both)
+        earlier = slice(_TOKENS // 2)
+        others = TokenInputs.random(self.sizes, self._lookback, seed=1)
+        changed = TokenInputs._make(2 * y for y in others)._replace(
+            positions=others.positions + 100
+        )
+        for new, kept in zip(changed, self._inputs, strict=True):
+            new[0, :, earlier] = kept[0, :, earlier]
+        for layer, part in self.parts():
+            both = (results_of(self._key, part, changed), self.whole_sequence(part))
+            found, expected = (_indexed(y, (slice(1), slice(None), earlier)) for y in both)
             compare(found, expected, layer, "when later tokens and other sequences change")
         return "no token's output depends on a later one"
 
@@ -58,53 +101,51 @@ class EncodingRules:
     def heads(self) -> str:
         count = self.sizes.kv_heads
         ranks = next((n for n in range(2, count + 1) if count % n == 0), 1)
-        for layer, whole in self.encodings():
+        for layer, whole in self.parts():
+            expected = self.whole_sequence(whole)
             for rank in range(ranks):
-                own = self._encoding(layer, rank, ranks)
-                q, k = (y.chunk(ranks, 1)[rank] for y in (self._q, self._k))
-                shares = (
-                    y if y is None else y.chunk(ranks, 1)[rank] for y in self.whole_sequence(whole)
-                )
-                found = own(self._x, q, k, self._positions)
-                compare(found, Encoded._make(shares), layer, f"on rank {rank} of {ranks}")
+                own, inputs = self._part(layer, rank, ranks), self._inputs.of_rank(rank, ranks)
+                shares = {
+                    name: y if y is None else y.chunk(ranks, 1)[rank]
+                    for name, y in expected.items()
+                }
+                found = results_of(self._key, own, inputs)
+                compare(found, shares, layer, f"on rank {rank} of {ranks}")
         if ranks == 1:
             return "a model with one key/value head is never split"
         return f"{ranks} ranks give what one does"
 
     def _on_tokens(self, tokens: Tensor, when: str) -> None:
-        for layer, encoding in self.encodings():
-            expected = _part(self.whole_sequence(encoding), (slice(None), slice(None), tokens))
-            q, k = self._q[:, :, tokens], self._k[:, :, tokens]
-            found = encoding(self._x[:, tokens], q, k, self._positions[:, tokens])
-            compare(found, expected, layer, when)
+        index = (slice(None), slice(None), tokens)
+        for layer, part in self.parts():
+            found = results_of(self._key, part, TokenInputs._make(y[index] for y in self._inputs))
+            compare(found, _indexed(self.whole_sequence(part), index), layer, when)
 
-    def whole_sequence(self, encoding: Encoding) -> Encoded:
-        return encoding(self._x.clone(), self._q.clone(), self._k.clone(), self._positions)
+    def whole_sequence(self, part: Any) -> Results:
+        return results_of(self._key, part, self._inputs)
 
-    def encodings(self) -> Iterator[tuple[int, Encoding]]:
-        return ((layer, self._encoding(layer)) for layer in range(self.sizes.layers))
+    def parts(self) -> Iterator[tuple[int, Any]]:
+        return ((layer, self._part(layer)) for layer in range(self.sizes.layers))
 
-    def _encoding(self, layer: int, rank: int = 0, ranks: int = 1) -> Encoding:
+    def _part(self, layer: int, rank: int = 0, ranks: int = 1) -> Any:
         """With its parameters moved, since a gate that starts at zero would hide its faults."""
-        encoding = self.sizes.build_encoding(layer, self._custom, torch.float32, rank, ranks)
+        build = getattr(self.sizes, f"build_{self._key}")
+        part = build(layer, self._custom, torch.float32, rank, ranks)
         generator = torch.Generator().manual_seed(layer)
-        for parameter in encoding.parameters():
+        for parameter in part.parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             inputs = parameter.shape[-1] if parameter.ndim > 1 else 1
-            parameter.add_(0.3 * noise / inputs**0.5)
-        return encoding.eval()
-
-    def _draw(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._random)
+            parameter.data.add_(0.3 * noise / inputs**0.5)
+        return part.eval()
 
 
-def _part(encoded: Encoded, index: tuple[slice | Tensor, ...]) -> Encoded:
-    return Encoded._make(x if x is None else x[index] for x in encoded)
+def _indexed(results: Results, index: tuple[slice | Tensor, ...]) -> Results:
+    return {name: x if x is None else x[index] for name, x in results.items()}
 
 
-def compare(found: Encoded, expected: Encoded, layer: int, when: str) -> None:
-    for name, ours, theirs in zip(Encoded._fields, found, expected, strict=True):
-        if not _agree(ours, theirs):
+def compare(found: Results, expected: Results, layer: int, when: str) -> None:
+    for name, theirs in expected.items():
+        if not _agree(found[name], theirs):
             raise DiffersError(f"`{name}` of layer {layer} changes {when}")
 
 

@@ -1,4 +1,8 @@
-"""Try an encoding on a few tokens, so that its faults are named before any rank starts."""
+"""Try the encoding and local mixing on a few tokens, to name faults before any rank starts."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -6,70 +10,96 @@ from decay_attention import attention
 from pretrain.config import Config
 from pretrain.errors import UserError
 
-from .architecture import Architecture
-from .encoding import Encoding
-from .encoding_rules import BY_HEAD, BY_TOKEN, DiffersError, EncodingRules
-from .user_encoding import UserEncoding, describe_failure
-
-_BATCH, _TOKENS = 2, 7
+from .architecture import Architecture, UserClasses
+from .encoding_rules import BY_HEAD, BY_TOKEN, DiffersError, Results, Rules, TokenInputs, results_of
+from .user_code import describe_failure
 
 
-def try_encoding(config: Config, sizes: Architecture, user: UserEncoding | None) -> list[bool]:
-    """Run each layer's as the last tensor-parallel rank would. Return which have a decay."""
-    ranks, dtype = config.parallel.tensor, getattr(torch, config.train.dtype)
-    try:
-        encodings = [
-            sizes.build_encoding(layer, user.cls if user else None, dtype, ranks - 1, ranks)
-            for layer in range(sizes.layers)
-        ]
-        decays = [_has_decay(encoding, ranks, dtype) for encoding in encodings]
-    except Exception as error:
-        raise _failed(config, error) from None
-    if config.train.only_gates and not any(list(x.parameters()) for x in encodings):
+def try_parts(config: Config, sizes: Architecture, custom: UserClasses) -> list[bool]:
+    """Run each layer's as the last tensor-parallel rank would. Return which layers have a decay."""
+    train, ranks = config.train, config.parallel.tensor
+    dtype, decays, has_gates, learns_decay = getattr(torch, train.dtype), [], False, False
+
+    def tried(key: str, layer: int) -> Results:
+        nonlocal has_gates
+        part = getattr(sizes, f"build_{key}")(layer, custom.get(key), dtype, ranks - 1, ranks)
+        if not all(parameter.requires_grad for parameter in part.parameters()):
+            raise ValueError("a frozen parameter is not saved; make it a buffer")
+        has_gates |= bool(list(part.parameters()))
+        inputs = TokenInputs.random(sizes, getattr(part, "lookback", 0)).of_rank(ranks - 1, ranks)
+        inputs = TokenInputs._make(x.to(dtype) if x.is_floating_point() else x for x in inputs)
+        results = results_of(key, part, inputs)
+        (_check_encoded if key == "encoding" else _check_mixed)(results, inputs)
+        return results
+
+    for layer in range(sizes.layers):
+        if sizes.local_mixing != "none":
+            with _blaming(config, "local_mixing"):
+                tried("local_mixing", layer)
+        with _blaming(config, "encoding"):
+            results = tried("encoding", layer)
+        gates = [results[name] for name in ("rate", "exposure", "tick")]
+        decays.append(gates[0] is not None)
+        learns_decay |= any(x is not None and x.requires_grad for x in gates)
+    if train.only_gates and not has_gates:
         raise UserError(
             f"train.only_gates: {sizes.encoding_label} has no parameters; choose a gated encoding"
+        )
+    if train.reach_penalty and not learns_decay:
+        raise UserError(
+            f"train.reach_penalty: {sizes.encoding_label} has no learned decay to penalise; set it "
+            "to 0, or choose an encoding such as alibi+qdecay"
         )
     return decays
 
 
-def check_sharding(config: Config, sizes: Architecture, user: UserEncoding) -> None:
-    """Refuse an encoding with which this layout would train another model than one process does."""
-    rules, parallel = EncodingRules(sizes, user.cls), config.parallel
-    for name, test, remedy in (("context", rules.ring, BY_TOKEN), ("tensor", rules.heads, BY_HEAD)):
-        try:
-            if getattr(parallel, name) > 1:
-                with torch.no_grad():
-                    test()
-        except DiffersError as error:
-            raise UserError(
-                f"model.encoding: {error}, so {sizes.encoding} would train wrongly under "
-                f"parallel.{name}={getattr(parallel, name)}. Set that to 1, or {remedy}"
-            ) from None
-        except Exception as error:
-            raise _failed(config, error) from None
+def check_sharding(config: Config, sizes: Architecture, custom: UserClasses) -> None:
+    """Refuse a class with which this layout would train another model than one process does."""
+    for key in custom:
+        for name, test, remedy in (
+            ("context", Rules.ring, BY_TOKEN[key]),
+            ("tensor", Rules.heads, BY_HEAD),
+        ):
+            if (ranks := getattr(config.parallel, name)) == 1:
+                continue
+            with _blaming(config, key), torch.no_grad():
+                try:
+                    test(Rules(sizes, key, custom))
+                except DiffersError as error:
+                    raise UserError(
+                        f"model.{key}: {error}, so {getattr(sizes, key)} would train wrongly under "
+                        f"parallel.{name}={ranks}. Set that to 1, or {remedy}"
+                    ) from None
 
 
-def _failed(config: Config, error: Exception) -> UserError:
-    file = config.model.encoding_file
-    return UserError(f"model.encoding: {describe_failure(error, file) if file else error}")
+@contextlib.contextmanager
+def _blaming(config: Config, key: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        own = config.model.user_classes.get(key)
+        raise UserError(
+            f"model.{key}: {describe_failure(error, own[0]) if own else error}"
+        ) from None
 
 
-def _has_decay(encoding: Encoding, ranks: int, dtype: torch.dtype) -> bool:
-    if not all(parameter.requires_grad for parameter in encoding.parameters()):
-        raise ValueError("a frozen parameter is not saved; make it a buffer")
-    site, generator = encoding.site, torch.Generator().manual_seed(0)
-    x, q, v = (
-        torch.randn(_BATCH, *shape, generator=generator).to(dtype)
-        for shape in (
-            (_TOKENS, site.width),
-            (site.heads // ranks, _TOKENS, site.head_size),
-            (site.kv_heads // ranks, _TOKENS, site.head_size),
-        )
-    )
-    q, k, rate, exposure, tick = encoding(x, q, v, torch.arange(_TOKENS).expand(_BATCH, -1))
+def _check_mixed(results: dict[str, Any], inputs: TokenInputs) -> None:
+    for name, found in results.items():
+        if found.shape != (shape := getattr(inputs, name)[:, :, :, -1].shape):
+            raise ValueError(f"{name} must keep its shape, {list(shape)}; got {list(found.shape)}")
+
+
+def _check_encoded(results: dict[str, Any], inputs: TokenInputs) -> None:
+    q, k, rate, exposure, tick, loss = results.values()
+    v, shape = inputs.v[:, :, :, -1], list(q.shape[:3])
     if rate is None and (exposure is not None or tick is not None):
         raise ValueError("exposure and tick have no effect without a rate; return one too")
-    if tick is not None and (tick.shape != q.shape[:3] or (tick < 0).any()):
-        raise ValueError(f"tick must be ≥ 0 and {list(q.shape[:3])}; got {list(tick.shape)}")
-    attention(q.to(dtype), k.to(dtype), v, rate=rate, exposure=exposure, backend="reference")
-    return rate is not None
+    if tick is not None and (list(tick.shape) != shape or (tick < 0).any()):
+        raise ValueError(f"tick must be ≥ 0 and {shape}; got {list(tick.shape)}")
+    if loss is not None and list(loss.shape) != shape:
+        raise ValueError(
+            f"auxiliary_loss must be [batch, own heads, tokens] = {shape}; got {list(loss.shape)}"
+        )
+    attention(q.to(v.dtype), k.to(v.dtype), v, rate=rate, exposure=exposure, backend="reference")

@@ -17,11 +17,10 @@ from torch import Tensor, nn
 
 from pretrain.config import Config
 
-from .architecture import Architecture
+from .architecture import Architecture, UserClasses
 from .attention import Packing, ParallelAttention
 from .compiling import compile_aligned
 from .counters import Counters
-from .encoding import Encoding
 from .loss import summed_cross_entropy
 from .mlp import mlp_spec
 from .norm import RMSNorm
@@ -66,7 +65,7 @@ class Transformer(nn.Module):
     def __init__(
         self,
         architecture: Architecture,
-        custom: type[Encoding] | None,
+        custom: UserClasses,
         settings: Config,
         device: torch.device,
     ) -> None:
@@ -153,8 +152,8 @@ class Transformer(nn.Module):
                 continue
             norms += [layer.input_layernorm, layer.pre_mlp_layernorm]
             attention = layer.self_attention
-            parts = (attention.q_norm, attention.k_norm, attention.encoding)
-            attention.encode = compile_aligned(attention.encode, *parts)
+            parts = (attention.q_norm, attention.k_norm, attention.encoding, attention.local_mixing)
+            attention.prepare = compile_aligned(attention.prepare, *filter(None, parts))
         for norm in norms:
             norm.forward = compile_aligned(norm.forward, norm)
 
@@ -166,8 +165,8 @@ def _compile_around_attention(layer: Any) -> None:
     """
     attention = layer.self_attention
 
-    def before(x: Tensor, positions: Tensor) -> Any:
-        return attention.project(layer.input_layernorm(x), positions)
+    def before(x: Tensor, positions: Tensor, is_penalised: bool) -> Any:
+        return attention.project(layer.input_layernorm(x), positions, is_penalised)
 
     def after(x: Tensor, out: Tensor, gate: Tensor | None) -> Tensor:
         x = x + attention.combine(out, gate)
@@ -176,8 +175,9 @@ def _compile_around_attention(layer: Any) -> None:
     first, second = compile_aligned(before, layer), compile_aligned(after, layer)
 
     def forward(x: Tensor, packed_seq_params: Packing, **_: Any) -> tuple[Tensor, None]:
-        encoded, v, gate = first(x, packed_seq_params.positions)
-        return second(x, attention.attend(encoded, v, packed_seq_params), gate), None
+        packing = packed_seq_params
+        prepared, gate = first(x, packing.positions, packing.is_penalised)
+        return second(x, attention.attend(prepared, packing), gate), None
 
     layer.forward = forward
 

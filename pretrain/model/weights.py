@@ -13,6 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pretrain.config.model_options import USER_KEYS
+
+from .architecture import AttentionParts
+
 if TYPE_CHECKING:
     from .transformer import Transformer
 
@@ -76,10 +80,11 @@ def shards(model: "Transformer") -> Iterator[tuple[nn.Parameter, list[Shard]]]:
         yield attention.qkv.weight, [split(name, 0, rows, width) for name, rows in qkv]
         if sizes.qkv_bias:
             yield attention.qkv.bias, [split(name, 0, rows) for name, rows in qkv]
-        for name in ("q_norm", "k_norm", "encoding", *["output_gate"] * sizes.output_gate):
+        for name in ("q_norm", "k_norm"):
             yield from whole(f"{prefix}.self_attn.{name}", getattr(attention, name))
-        if sizes.sinks:
-            yield attention.sinks, [Shard(f"{prefix}.self_attn.sinks", (sizes.heads,))]
+        parts = AttentionParts._make(getattr(attention, x) for x in AttentionParts._fields)
+        for name, parameter in parts.named_parameters(attention.layer):
+            yield parameter, [Shard(name, tuple(parameter.shape))]
         yield attention.output.weight, [split(f"{prefix}.self_attn.o_proj", 1, width, q)]
         yield from whole(f"{prefix}.post_attention_layernorm", layer.pre_mlp_layernorm)
         halves = [split(f"{prefix}.mlp.{half}_proj", 0, mlp, width) for half in ("gate", "up")]
@@ -89,12 +94,13 @@ def shards(model: "Transformer") -> Iterator[tuple[nn.Parameter, list[Shard]]]:
         yield from whole("model.norm", model.decoder.final_layernorm)
 
 
-def is_gate(shard: Shard) -> bool:
-    return ".encoding." in shard.name
+def is_gate(name: str) -> bool:
+    """Whether a parameter, or a module inside one, belongs to an encoding or to local mixing."""
+    return any(f".self_attn.{key}." in name for key in USER_KEYS)
 
 
 def is_hidden_matrix(shard: Shard) -> bool:
-    return shard.name.endswith("_proj.weight") and not is_gate(shard)
+    return shard.name.endswith("_proj.weight") and not is_gate(shard.name)
 
 
 def initialise(model: "Transformer") -> None:

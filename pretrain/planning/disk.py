@@ -18,8 +18,8 @@ def checkpoint(model: ModelSizes, config: Config, with_optimizer: bool = True) -
     """Each rank writes one file of float32 weights, and one of the optimizer's state."""
     size = round(4 * (1 + with_optimizer * model.optimizer_states) * model.trained)
     size += model.itemsize * (model.parameters - model.trained)
-    own_encoding = bool(config.model.encoding_file)
-    return Usage(size, config.parallel.ranks * (1 + with_optimizer) + _OTHER_FILES + own_encoding)
+    own_classes = len(config.model.user_classes)
+    return Usage(size, config.parallel.ranks * (1 + with_optimizer) + _OTHER_FILES + own_classes)
 
 
 def kept_steps(config: Config) -> tuple[int, int]:

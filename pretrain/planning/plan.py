@@ -63,7 +63,7 @@ def make_plan(config: Config, vocab_size: int | None = None) -> Plan:
         taken = share * tokens * (1 - padding)
         sources.append(SourcePlan(name, share, taken, dataset, available, padding))
     size, origin = (vocab_size, "--vocab-size") if vocab_size else _vocabulary(config, sources)
-    model = ModelSizes(config, architecture_from(config, size), user.cls if user else None)
+    model = ModelSizes(config, architecture_from(config, size), user.classes)
     ready = sources and all(x.dataset and (x.available or not x.share) for x in sources)
     return Plan(config, model, origin, tokens, sources, sampled(config) if ready else None)
 

@@ -7,9 +7,10 @@ import torch
 
 from decay_attention.block import for_heads
 from pretrain.config import Config
-from pretrain.model.architecture import Architecture
-from pretrain.model.encoding import Encoded, Encoding
-from pretrain.model.weights import vocabulary_rows
+from pretrain.model.architecture import Architecture, UserClasses
+from pretrain.model.encoding import Encoded
+from pretrain.model.local_mixing import mixed, remembered
+from pretrain.model.weights import is_gate, vocabulary_rows
 from pretrain.training.optimizer import choose_optimizer
 
 _TRIAL_TOKENS = 32
@@ -18,18 +19,24 @@ _TRIAL_TOKENS = 32
 class ModelSizes:
     """All that a plan needs of a model, whatever its layout."""
 
-    def __init__(self, config: Config, sizes: Architecture, custom: type[Encoding] | None) -> None:
+    def __init__(self, config: Config, sizes: Architecture, custom: UserClasses) -> None:
         self.sizes, self._custom = sizes, custom
         self._dtype: torch.dtype = getattr(torch, config.train.dtype)
         self.itemsize = self._dtype.itemsize
         self.q, self.kv = sizes.heads * sizes.head_size, sizes.kv_heads * sizes.head_size
-        encodings = (sizes.build_encoding(n, custom, self._dtype) for n in range(sizes.layers))
-        self.gates = sum(x.numel() for encoding in encodings for x in encoding.parameters())
+        parts = {
+            name: parameter.numel()
+            for layer in range(sizes.layers)
+            for name, parameter in sizes.build_parts(layer, custom, self._dtype).named_parameters(
+                layer
+            )
+        }
+        self.gates = sum(count for name, count in parts.items() if is_gate(name))
         # Of one layer: what the tensor group splits, and what each of its ranks holds whole.
         self.layer_split = sizes.width * (2 * self.q + 2 * self.kv + 3 * sizes.mlp_width)
         self.layer_split += sizes.qkv_bias * (self.q + 2 * self.kv)
         self.layer_whole = 2 * sizes.width + 2 * sizes.head_size * sizes.qk_norm
-        self.layer_whole += sizes.heads * (sizes.sinks + sizes.output_gate * (sizes.width + 1))
+        self.layer_whole += (sum(parts.values()) - self.gates) // sizes.layers
         self.embeddings = sizes.vocab_size * sizes.width * (1 if sizes.tie_embeddings else 2)
         layers = sizes.layers * (self.layer_split + self.layer_whole)
         self.parameters = self.embeddings + layers + self.gates + sizes.width
@@ -49,31 +56,37 @@ class ModelSizes:
     def _try_layer(self, layer: int, tensor: int, batch: int) -> "EncodingCost":
         """Watch autograd on a few tokens: that serves a user's encoding as well as ours."""
         sizes = self.sizes
-        encoding = sizes.build_encoding(layer, self._custom, self._dtype, 0, tensor)
-        x, q, k = (
-            torch.zeros(_TRIAL_TOKENS, batch, *shape, dtype=self._dtype, requires_grad=True)
-            for shape in (
-                (sizes.width,),
-                (sizes.heads // tensor, sizes.head_size),
-                (sizes.kv_heads // tensor, sizes.head_size),
-            )
+        encoding, mixing, *_ = sizes.build_parts(layer, self._custom, self._dtype, 0, tensor)
+        x = torch.zeros(_TRIAL_TOKENS, batch, sizes.width, dtype=self._dtype, requires_grad=True)
+        x = x.transpose(0, 1)
+        q, k, v = (
+            x.new_zeros(_TRIAL_TOKENS, batch, heads // tensor, sizes.head_size)
+            .requires_grad_()
+            .permute(1, 2, 0, 3)
+            for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads)
         )
+        positions, looked_back = torch.arange(_TRIAL_TOKENS).expand(batch, -1), 0
+        counted = [x, v, *encoding.parameters(), *(() if sizes.qk_norm else (q, k))]
         kept: list[torch.Tensor] = []
         with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: x):
-            encoded = encoding(
-                x.transpose(0, 1),
-                *(vectors.permute(1, 2, 0, 3) for vectors in (q, k)),
-                torch.arange(_TRIAL_TOKENS).expand(batch, -1),
-            )
+            if mixing is not None:
+                before = torch.cat(remembered(mixing, q, k, v), 1)[:, :, None, :1]
+                before = before.expand(-1, -1, -1, mixing.lookback, -1)
+                counted += mixing.parameters()
+                looked_back = before[0].numel()
+                q, k, v = mixed(mixing, x, (q, k, v), before, positions)
+                kept.append(v)
+            encoded = encoding(x, q, k, positions)
         storages = (y.untyped_storage() for y in (*kept, *encoded) if y is not None)
         bytes_at = {storage.data_ptr(): storage.nbytes() for storage in storages}
-        for counted in (x, *encoding.parameters(), *(() if sizes.qk_norm else (q, k))):
-            bytes_at.pop(counted.untyped_storage().data_ptr(), None)
+        for known in counted:
+            bytes_at.pop(known.untyped_storage().data_ptr(), None)
         return EncodingCost(
             sum(bytes_at.values()) / (_TRIAL_TOKENS * batch),
             _decay_by_head(encoded),
             encoded.exposure is not None,
             encoded.tick is not None,
+            looked_back,
         )
 
 
@@ -90,6 +103,7 @@ class EncodingCost(NamedTuple):
     decay: tuple[float, ...]  # nats a token, by head, at the first gates; empty with no rate
     exposure: bool
     clock: bool
+    looked_back: int  # the values that local mixing takes from before a chunk
 
 
 class PipelineStage:

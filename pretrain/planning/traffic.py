@@ -52,7 +52,9 @@ def _context(model: ModelSizes, config: Config, stage: PipelineStage, rank: int)
             place = (shard, rank, size, window if method == "ring" else None)
             key, gradients = _for_a_key(model, config, encoding, window)
             sent = tokens_sent(*place) * key + gradient_tokens_sent(*place) * gradients
-        total += layers * sent
+        # Each rank gathers the ends of all chunks, and their gradients are all-reduced.
+        passes = 1 + bool(config.train.recompute) + 2
+        total += layers * (sent + passes * 2 * (size - 1) * encoding.looked_back * model.itemsize)
     return total * config.train.global_batch / parallel.data
 
 

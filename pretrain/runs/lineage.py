@@ -16,21 +16,24 @@ from pretrain.checkpoint.finding import (
 from pretrain.checkpoint.format import Checkpoint
 from pretrain.config import Config
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS, parts_of
-from pretrain.config.model import split_encoding
+from pretrain.config.model import split_class
+from pretrain.config.model_options import USER_KEYS
 from pretrain.config.run import flattened
 from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
-from pretrain.model.user_encoding import UserEncoding
+from pretrain.model.user_code import UserCode
+from pretrain.model.weights import is_gate
 
 from .planned import Planned, read_planned
 
 Parent = Checkpoint | Planned
 
-_FREE_ON_RESUME = ("seed", "length_scale", "trained_length")
+_FREE_ON_RESUME = ("seed", "length_scale", "cutoff", "trained_length")
 _FREE_ON_INIT = (
     *_FREE_ON_RESUME,
     *("encoding", "encoding_options", "builtin_options", "layer_encodings", "layer_windows"),
 )
+_MIXINGS = ("kv_shift", "conv")  # which can start as the identity
 _RETROFIT_STRENGTH = 1e-3  # nats over the span, so that an added decay changes nothing yet
 _RETROFIT_GAIN = 100.0  # since it then has to grow by orders of magnitude
 
@@ -73,16 +76,17 @@ def inherited_model(config: Config, stated: dict[str, Any]) -> dict[str, Any]:
     old = model["model.encoding"]
     new = str(stated.get("model.encoding", old))
     # A checkpoint must never choose which code runs.
-    if split_encoding(old)[0] and "model.encoding" not in stated:
-        raise UserError(
-            f"init_from: {before.path} has an encoding of its own; name your copy of it, as in "
-            f"model.encoding={old}"
-        )
-    if split_encoding(new)[1] != before.architecture.encoding:
+    for key in (f"model.{x}" for x in USER_KEYS):
+        if split_class(model.get(key, ""))[0] and key not in stated:
+            raise UserError(
+                f"init_from: {before.path} has a class of its own; name your copy of it, as in "
+                f"{key}={model[key]}"
+            )
+    if split_class(new)[1] != before.architecture.encoding:
         model = {k: v for k, v in model.items() if not k.startswith("model.encoding_options.")}
-    model.pop("model.trained_length", None)  # this run may train longer: see `trained_length`
+    model.pop("model.trained_length", None)  # this run may train longer: see `continued_from`
     pattern = stated.get("model.layer_encodings", model.get("model.layer_encodings"))
-    same_class = split_encoding(old)[0] and split_encoding(new)[1] == before.architecture.encoding
+    same_class = split_class(old)[0] and split_class(new)[1] == before.architecture.encoding
     if "model.encoding" in stated and not same_class and "model.layer_encodings" not in stated:
         model["model.layer_encodings"] = pattern = []  # it would override the new encoding
     return model | _retrofit(config, stated, before, list(map(str, pattern or [new])))
@@ -91,9 +95,11 @@ def inherited_model(config: Config, stated: dict[str, Any]) -> dict[str, Any]:
 def _retrofit(
     config: Config, stated: dict[str, Any], before: Parent, names: list[str]
 ) -> dict[str, Any]:
-    """A decay that is added starts near 0, and can grow fast."""
+    """A decay that is added starts near 0, and can grow fast. Local mixing starts as nothing."""
     old, new = ([parts_of(name) for name in x] for x in (before.architecture.encodings, names))
     keys: dict[str, Any] = {}
+    if before.architecture.local_mixing == "none" and stated.get("model.local_mixing") in _MIXINGS:
+        keys["model.local_mixing_options.identity"] = True
     gain = max(1.0, _RETROFIT_GAIN / max(1.0, config.train.gate_lr_multiplier))  # they multiply
     if any(x.gate == "gape" for x in new) and not any(x.gate == "gape" for x in old):
         if before.first_seq_len is None and stated.get("model.gape.span") is None:
@@ -110,24 +116,36 @@ def _retrofit(
     return keys
 
 
-def trained_length(config: Config, architecture: Architecture, before: Checkpoint) -> int | None:
-    """The longest sequences that the model will have been trained on, if that is known."""
-    if config.model.trained_length:
-        return config.model.trained_length
-    if earlier := before.architecture.trained_length:
-        return max(earlier, config.train.seq_len)
-    if architecture.length_scale != "none":
+def continued_from(config: Config, architecture: Architecture, before: Checkpoint) -> Architecture:
+    """Add what the model's past decides: its trained length, and an earlier penalty's cutoff."""
+    model, old = config.model, before.architecture
+    length = model.trained_length
+    if old.trained_length and not length:
+        length = max(old.trained_length, config.train.seq_len)
+    keeps_cutoff = old.cutoff and model.qdecay.cutoff is None and model.takes_cutoff
+    cutoff = old.cutoff if keeps_cutoff else architecture.cutoff
+    needs = {
+        "model.length_scale": architecture.length_scale != "none",
+        "train.reach_penalty": config.train.reach_penalty,
+        "model.qdecay.cutoff": cutoff,
+    }
+    if not length and (key := next(filter(needs.get, needs), None)):
         raise UserError(
-            f"model.length_scale needs the length that {before.path} was first trained at, which "
-            "an import does not tell; give it as model.trained_length"
+            f"{key} needs the length that {before.path} was first trained at, which an import "
+            "does not tell; give it as model.trained_length"
         )
-    return None
+    return dataclasses.replace(architecture, trained_length=length, cutoff=cutoff)
 
 
 def unsaved_length_scale(architecture: Architecture, last: Checkpoint) -> str | None:
-    """For a run with no step left, and so no checkpoint to come: a notice if its scale is new."""
+    """A notice that the length scale or the cutoff is new, for a run with no checkpoint to come."""
+    if architecture.cutoff != last.architecture.cutoff:
+        return (
+            f"{last.path} is finished and keeps its cutoff ({last.architecture.cutoff:g}). To use "
+            "another, export it, and edit `cutoff` in the export's config.json."
+        )
     now, stored = (
-        (x.length_scale, x.length_scale != "none" and x.trained_length)
+        (x.length_scale, x.reads_trained_length and x.trained_length)
         for x in (architecture, last.architecture)
     )
     if now == stored:
@@ -139,20 +157,25 @@ def unsaved_length_scale(architecture: Architecture, last: Checkpoint) -> str | 
 
 
 def check_parent(
-    config: Config, architecture: Architecture, user: UserEncoding | None, parent: Parent
+    config: Config, architecture: Architecture, user: UserCode, parent: Parent
 ) -> None:
     old = parent.architecture
     has_slopes = any(x not in BUILTIN_ENCODINGS or parts_of(x).decay for x in old.encodings)
-    free = _FREE_ON_INIT if has_slopes else (*_FREE_ON_INIT, "slope_order")
+    free: Sequence[str] = _FREE_ON_INIT if has_slopes else (*_FREE_ON_INIT, "slope_order")
+    if old.local_mixing == "none":
+        free = (*free, "local_mixing", "local_mixing_options")
     changes = model_changes(old, architecture, free)
     # Another gain would give the stored γ another meaning.
     options = changed_options(old, architecture)
     if any(name.endswith((".strength", ".factor")) for name in parent.names()):
         changes += [x for x in options if x.startswith(("model.gape.gain", "model.decay.gain"))]
     wanted = {stored_name(x, parent): shape for x, shape in gate_shapes(architecture, user).items()}
-    lost = [x for x in parent.names() if ".encoding." in x and wanted.get(x) != parent.shape(x)]
+    lost = [x for x in parent.names() if is_gate(x) and wanted.get(x) != parent.shape(x)]
     if lost:
-        changes.append(f"model.encoding {architecture.encoding_label} has no place for {lost[0]}")
+        owner = f"model.encoding {architecture.encoding_label}"
+        if ".local_mixing." in lost[0]:
+            owner = f"model.local_mixing {architecture.local_mixing}"
+        changes.append(f"{owner} has no place for {lost[0]}")
     if changes:
         raise UserError(
             f"cannot start from {parent.path}: {'; '.join(changes)}. Leave these keys out, "
@@ -162,14 +185,16 @@ def check_parent(
         raise UserError(f"init.optimizer: {parent.path} has weights only; set it to false")
 
 
-def gate_shapes(sizes: Architecture, user: UserEncoding | None) -> dict[str, tuple[int, ...]]:
-    """Of the encoding's parameters, by name."""
-    shapes = {}
-    for layer in range(sizes.layers):
-        encoding = sizes.build_encoding(layer, user.cls if user else None, torch.float32)
-        for name, x in encoding.named_parameters(f"model.layers.{layer}.self_attn.encoding"):
-            shapes[name] = tuple(x.shape)
-    return shapes
+def gate_shapes(sizes: Architecture, user: UserCode) -> dict[str, tuple[int, ...]]:
+    """The shapes of the encodings' and local mixings' parameters, by name."""
+    return {
+        name: tuple(parameter.shape)
+        for layer in range(sizes.layers)
+        for name, parameter in sizes.build_parts(
+            layer, user.classes, torch.float32
+        ).named_parameters(layer)
+        if is_gate(name)
+    }
 
 
 def changed_options(old: Architecture, new: Architecture) -> list[str]:

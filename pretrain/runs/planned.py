@@ -25,7 +25,7 @@ class Planned:
     settings: dict[str, Any]  # a `Config.record()`
     architecture: Architecture  # its vocabulary may not be known yet
     first_seq_len: int | None
-    gates: dict[str, tuple[int, ...]]  # the shapes of the encoding's parameters
+    gates: dict[str, tuple[int, ...]]  # as `gate_shapes` gives them
     tokenizer: str  # as `--tokenizer`
     format_version: Literal[1] = 1
     has_optimizer_state = True

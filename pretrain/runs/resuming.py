@@ -11,7 +11,7 @@ from pretrain.config.data import DataConfig
 from pretrain.config.run import default_settings, flattened
 from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
-from pretrain.model.user_encoding import UserEncoding
+from pretrain.model.user_code import UserCode
 
 from .lineage import differences, model_changes
 
@@ -20,14 +20,15 @@ _ONLY_AT_THE_FIRST_STEP = ("init_from", "init.step", "init.optimizer", "init.dat
 
 
 def check_resume(
-    config: Config, architecture: Architecture, user: UserEncoding | None, resume: Checkpoint
+    config: Config, architecture: Architecture, user: UserCode, resume: Checkpoint
 ) -> None:
     """For what not even `--change` allows."""
     settings = (default_settings() | flattened(x) for x in (resume.settings, config.record()))
     changes = differences(*({key: x[key] for key in _FIXED} for x in settings))
     changes += model_changes(resume.architecture, architecture)
-    if user and user.source != resume.encoding_source():
-        changes.append("the encoding's file has changed")
+    stored = resume.user_sources()
+    changed = [key for key, source in user.sources.items() if source != stored.get(key)]
+    changes += [f"the {key.replace('_', ' ')}'s file has changed" for key in changed]
     if changes:
         raise UserError(
             f"cannot resume {resume.path}: {'; '.join(changes)}. Restore the run's settings, "
@@ -71,6 +72,15 @@ def warmup_steps(config: Config, resume: Checkpoint | None) -> int:
     if resume and train.warmup_steps is None and train.warmup == resume.settings["train"]["warmup"]:
         return resume.warmup_steps
     return train.steps_of_warmup
+
+
+def unpenalised_steps(config: Config, resume: Checkpoint | None) -> int:
+    """The steps before the reach penalty. Once it has begun, a longer run does not pause it."""
+    train, stored = config.train, resume.settings["train"] if resume else {}
+    is_same = stored.get("reach_penalty_start") == train.reach_penalty_start
+    if resume and is_same and resume.step > resume.unpenalised_steps:
+        return resume.unpenalised_steps
+    return round(train.reach_penalty_start * train.steps)
 
 
 def too_late(config: Config, resume: Checkpoint) -> Iterator[str]:

@@ -64,7 +64,7 @@ def _parameter_groups(model: Transformer, config: Config, optimizer: OptimizerSp
         model.requires_grad_(False)
     members: dict[str, list[Tensor]] = {"hidden": [], "matrices": [], "vectors": [], "gates": []}
     for parameter, (part, *_) in shards(model):
-        if is_gate(part):
+        if is_gate(part.name):
             members["gates"].append(parameter.requires_grad_())
         elif optimizer.hidden_states and is_hidden_matrix(part):
             members["hidden"].append(parameter)

@@ -10,6 +10,7 @@ from torch import Tensor
 from pretrain.config import Config
 from pretrain.data.batches import MicroBatch
 from pretrain.model.attention import Packing
+from pretrain.model.auxiliary_losses import AuxiliaryWeights
 from pretrain.model.transformer import Transformer
 from pretrain.parallel import patches
 from pretrain.parallel.tied_embedding import TiedEmbedding
@@ -28,17 +29,19 @@ class ForwardBackward:
             self._tied = TiedEmbedding(table.weight, is_copy=model.last_stage)
             self._tied.share_weight()
 
-    def train(self, batches: list[MicroBatch], scale: Tensor) -> list[Tensor]:
+    def train(
+        self, batches: list[MicroBatch], scale: Tensor, weights: AuxiliaryWeights
+    ) -> list[Tensor]:
         """Take an optimizer step on `scale` times the loss. Results are [cross-entropy, z-loss]."""
         if self._config.parallel.pipeline == 1:
             results = []
             for batch in batches:
-                loss, parts = self.engine(*_model_inputs(batch, self._config))
+                loss, parts = self.engine(*_model_inputs(batch, self._config, weights))
                 self.engine.backward(loss * scale, scale_wrt_gas=False)
                 self.engine.step()  # it counts the micro-batches, and acts after the last
                 results.append(parts)
             return results
-        results = run_pipeline_schedule(self.model, self._config, batches, scale)
+        results = run_pipeline_schedule(self.model, self._config, batches, scale, weights)
         if tied := self._tied if self._tied and self._tied.weight.requires_grad else None:
             tied.collect_gradient()
         for spare in self.model.spares:
@@ -52,8 +55,8 @@ class ForwardBackward:
     def evaluate(self, batches: list[MicroBatch], logits: bool = False) -> list[Tensor]:
         """Each [cross-entropy, z-loss], or this rank's columns of the logits."""
         if self._config.parallel.pipeline > 1:
-            return run_pipeline_schedule(self.model, self._config, batches, None, logits)
-        return [self.engine(*_model_inputs(x, self._config, logits))[-1] for x in batches]
+            return run_pipeline_schedule(self.model, self._config, batches, logits=logits)
+        return [self.engine(*_model_inputs(x, self._config, None, logits))[-1] for x in batches]
 
     def spread_master_weights(self) -> None:
         patches.spread_master_weights(self.engine)
@@ -65,13 +68,14 @@ def run_pipeline_schedule(
     model: Transformer,
     config: Config,
     batches: list[MicroBatch],
-    scale: Tensor | None,
+    scale: Tensor | None = None,
+    weights: AuxiliaryWeights | None = None,
     logits: bool = False,
 ) -> list[Tensor]:
     """By megatron-core's schedule, without DeepSpeed. With no `scale`, only forward."""
 
     def forward(remaining: Iterator[MicroBatch], model: Transformer) -> tuple[Tensor, Any]:
-        outputs = model(*_model_inputs(next(remaining), config, logits))
+        outputs = model(*_model_inputs(next(remaining), config, weights, logits))
         return outputs[0], lambda loss: (loss if scale is None else loss * scale, 0, outputs[-1])
 
     sequences, tokens = batches[0].tokens.shape
@@ -87,9 +91,9 @@ def run_pipeline_schedule(
 
 
 def _model_inputs(
-    batch: MicroBatch, config: Config, logits: bool = False
+    batch: MicroBatch, config: Config, weights: AuxiliaryWeights | None, logits: bool = False
 ) -> tuple[Tensor, Packing, Tensor | None]:
     keeps = config.train.recompute == "keep_attention" and torch.is_grad_enabled()
     tokens, targets, doc_ids, positions, has_next, boundaries = batch
-    packing = Packing(doc_ids, positions, has_next, boundaries, {} if keeps else None)
+    packing = Packing(doc_ids, positions, has_next, boundaries, {} if keeps else None, weights)
     return tokens, packing, None if logits else targets

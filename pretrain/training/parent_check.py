@@ -1,4 +1,4 @@
-"""Before a run's first step, tell whether its encoding has changed the model of `init_from`."""
+"""Before a run's first step, tell whether its attention has changed the model of `init_from`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -24,15 +24,18 @@ def changed_parent_warning(trainer: Trainer) -> str | None:
     spec, parent = trainer.spec, trainer.spec.parent
     if parent is None:
         return None
-    old, new, user = parent.architecture, spec.architecture, spec.user_encoding
-    same_code = parent.encoding_source() == (user.source if user else None)
-    if same_code and old.encodings == new.encodings and not changed_options(old, new):
+    old, new = parent.architecture, spec.architecture
+    theirs, ours = parent.user_sources(), spec.user_code.sources
+    same_names = (old.encodings, old.local_mixing) == (new.encodings, new.local_mixing)
+    if theirs == ours and same_names and not changed_options(old, new):
         return None
-    if parent.encoding_source() and not (same_code and old.encoding == new.encoding):
-        return (
-            f"Warning: the encoding is not that of {parent.path}, whose own code is never run, so "
-            "their logits were not compared. Compare the first loss with its last."
-        )
+    for key in theirs:
+        if (theirs[key], getattr(old, key)) != (ours.get(key), getattr(new, key)):
+            return (
+                f"Warning: the {key.replace('_', ' ')} is not that of {parent.path}, whose own "
+                "code is never run, so their logits were not compared. Compare the first loss "
+                "with its last."
+            )
     batch = trainer.loader.training(trainer.step + 1).micro_batches[:1]
     with torch.compiler.set_stance("force_eager"):
         loss, logits = trainer.mean_loss(batch), probe(trainer).logits
@@ -51,8 +54,10 @@ def changed_parent_warning(trainer: Trainer) -> str | None:
 @contextlib.contextmanager
 def _parents_attention(trainer: Trainer, parent: Checkpoint) -> Iterator[None]:
     """By hooks, since ZeRO-3 must not meet parameters that it does not know."""
-    sizes, group, user = parent.architecture, trainer.model.tensor_group, trainer.spec.user_encoding
-    custom = user.cls if user and parent.encoding_source() else None
+    sizes, group = parent.architecture, trainer.model.tensor_group
+    custom = (
+        trainer.spec.user_code.classes["encoding"] if "encoding" in sizes.user_classes else None
+    )
     with contextlib.ExitStack() as stack:
         for layer in trainer.model.attention_layers():
             dtype = trainer.model.config.params_dtype
@@ -64,6 +69,11 @@ def _parents_attention(trainer: Trainer, parent: Checkpoint) -> Iterator[None]:
             hook = layer.encoding.register_forward_hook(lambda _, x, __, old=old: old(*x))
             stack.enter_context(hook)
             stack.enter_context(replaced(layer, "window", sizes.window(layer.layer)))
+            if sizes.local_mixing == "none" and layer.local_mixing is not None:
+                unmixed = layer.local_mixing.register_forward_hook(
+                    lambda _, x, __: [vectors.now for vectors in x[1:]]
+                )
+                stack.enter_context(unmixed)
         yield
 
 
@@ -72,6 +82,13 @@ def _remedy(old: Architecture, new: Architecture) -> str:
     steps = [f"use {_setting(shortest_pattern(kept))}"] * (kept != new.encodings)
     if changes := changed_options(old, new):
         steps.append(f"undo this: {'; '.join(changes)}")
+    if old.local_mixing != new.local_mixing:
+        is_own = "local_mixing" in new.user_classes
+        steps.append(
+            "have your local mixing start as the identity"
+            if is_own
+            else "keep model.local_mixing_options.identity=true"
+        )
     if new.encoding not in (*BUILTIN_ENCODINGS, old.encoding):
         rotates = any(parts_of(name).rotation for name in old.encodings)
         steps.append("rotate with `Rope(site, **site.rope)`" if rotates else "rotate nothing")

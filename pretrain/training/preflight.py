@@ -1,6 +1,5 @@
 """Check everything that can be checked before training, and gather what the ranks need."""
 
-import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -17,9 +16,9 @@ from pretrain.data.batches import Mix
 from pretrain.data.sources import Source, check_tokenizer, open_sources
 from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
-from pretrain.model.encoding_trial import check_sharding, try_encoding
+from pretrain.model.encoding_trial import check_sharding, try_parts
 from pretrain.model.from_config import architecture_from
-from pretrain.model.user_encoding import UserEncoding, choose_encoding
+from pretrain.model.user_code import UserCode, load_user_code
 from pretrain.parallel.layout import check_layout
 from pretrain.runs import lineage, resuming
 from pretrain.runs.folder import check_fresh_start, check_run_folder
@@ -35,7 +34,7 @@ class RunSpec(NamedTuple):
     config: Config
     sources: list[Source]
     mix: Mix
-    user_encoding: UserEncoding | None
+    user_code: UserCode
     backend: str
     description: Description  # as this job begins; its checkpoints update it
     tokenizer: dict[str, bytes]  # its files, since their folder may be deleted during the run
@@ -68,21 +67,20 @@ class RunSpec(NamedTuple):
 
     @property
     def unsaved_length_scale(self) -> str | None:
-        """A notice, if the scale is new and the run has no step left in which to save it."""
+        """A notice, if the scale or the cutoff is new, and no step is left in which to save it."""
         if self.resume is None or self.resume.step < self.last_step:
             return None
         return lineage.unsaved_length_scale(self.architecture, self.resume)
 
 
-def check_config(config: Config, for_gpu: bool | None = None) -> tuple[UserEncoding | None, str]:
-    """The checks that need no data. Return any user's encoding, and the attention backend."""
+def check_config(config: Config, for_gpu: bool | None = None) -> tuple[UserCode, str]:
+    """The checks that need no data. Return the user's own classes, and the attention backend."""
     check_layout(config)
     tracking_uri(config)
-    user = choose_encoding(config.model)
+    user = load_user_code(config.model)
     sizes = architecture_from(config, 1)
-    decays = try_encoding(config, sizes, user)
-    if user:
-        check_sharding(config, sizes, user)
+    decays = try_parts(config, sizes, user.classes)
+    check_sharding(config, sizes, user.classes)
     if for_gpu and not torch.cuda.is_available():  # a login node cannot tell
         return user, config.attention.backend
     device = "cuda" if torch.cuda.is_available() and for_gpu is not False else "cpu"
@@ -123,8 +121,7 @@ def preflight(
     vocab_size = before.architecture.vocab_size if before else first.vocab_size
     architecture = architecture_from(config, vocab_size)
     if before:
-        length = lineage.trained_length(config, architecture, before)
-        architecture = dataclasses.replace(architecture, trained_length=length)
+        architecture = lineage.continued_from(config, architecture, before)
 
     fingerprints = {source.name: source.dataset.fingerprint for source in sources}
     inherited = parent.positions if parent and config.init.data_position else {}
@@ -143,6 +140,7 @@ def preflight(
         first.bos_id,
         first.eos_id,
         warmup_steps=resuming.warmup_steps(config, resume),
+        unpenalised_steps=resuming.unpenalised_steps(config, resume),
         # Other batches have other norms.
         recent_norms=resume.recent_norms if resume and not is_changed else [],
         spikes_in_a_row=resume.spikes_in_a_row if resume else 0,

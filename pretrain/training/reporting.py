@@ -88,7 +88,7 @@ def _log_batch(spec: RunSpec, step: int) -> None:
 
 def _opening_lines(spec: RunSpec, step: int) -> Iterator[str]:
     config, parallel, train = spec.config, spec.config.parallel, spec.config.train
-    sizes, model, user = spec.architecture, config.model, spec.user_encoding
+    sizes, model, user = spec.architecture, config.model, spec.user_code.sources.get("encoding")
     method = f" ({parallel.context_method})" * (parallel.context > 1)
     yield (
         f"{'Resuming' if step else 'Training'} {sizes.encoding_label} in {config.run_dir}: "
@@ -121,10 +121,12 @@ def _opening_lines(spec: RunSpec, step: int) -> Iterator[str]:
     for section in ENCODING_SECTIONS:
         if getattr(model, section) == getattr(ModelConfig(), section):
             continue
-        if section not in model.sections:
+        if section not in model.sections and not (section == "qdecay" and sizes.cutoff):
             yield f"model.{section} has no effect on this encoding."
-        elif user and not model.parts and "site.rope" not in user.source:
+        elif user and not model.parts and "site.rope" not in user:
             yield "model.rope has no effect on this encoding, unless it reads site.rope."
+    if train.reach_penalty and not sizes.cutoff:
+        yield "train.reach_penalty has no cutoff here, which can cost recall at longer lengths."
     if model.slope_order != "standard" and not (user or any(x.decay for x in model.parts)):
         yield "model.slope_order has no effect on this encoding."
     if step >= spec.last_step:

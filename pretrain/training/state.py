@@ -40,8 +40,8 @@ def take_snapshot(trainer: Trainer) -> Snapshot:
         spikes_in_a_row=trainer.spikes.in_a_row,
         positions=spec.mix.positions(spec.phase.sequences(trainer.step).stop),
     )
-    source = spec.user_encoding.source if spec.user_encoding else None
-    return Snapshot(description, probe(trainer), copy_pieces(trainer), spec.tokenizer, source)
+    sources = spec.user_code.sources
+    return Snapshot(description, probe(trainer), copy_pieces(trainer), spec.tokenizer, sources)
 
 
 def restore(trainer: Trainer, channel: Channel) -> None:

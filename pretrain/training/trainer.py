@@ -12,6 +12,7 @@ from torch import Tensor
 from pretrain.data.batches import MicroBatch
 from pretrain.data.loader import DataLoader, RingSharder
 from pretrain.errors import UserError
+from pretrain.model.auxiliary_losses import AUXILIARY_LOSSES, AuxiliaryWeights
 from pretrain.model.counters import gate_metrics, imbalance
 from pretrain.model.loss import IGNORED
 from pretrain.model.transformer import Transformer
@@ -40,8 +41,7 @@ class Trainer:
         self.ring = parallel_state.get_context_parallel_group()
         self.data_rank = parallel_state.get_data_parallel_rank()
         self.follow(spec)
-        custom = spec.user_encoding.cls if spec.user_encoding else None
-        self.model = Transformer(spec.architecture, custom, spec.config, device)
+        self.model = Transformer(spec.architecture, spec.user_code.classes, spec.config, device)
         self.replicas = self.model.replicas
         if spec.resume is None and spec.parent is None:
             initialise(self.model)
@@ -77,16 +77,23 @@ class Trainer:
         dist.all_reduce(context, group=self.replicas)
         counted = context[0].sum().clamp(min=1)
         # ZeRO takes the mean over replicas, and we want the mean over counted tokens.
-        losses = self.forward_backward.train(batches, self.replicas.size() / counted)
+        scale, sizes = self.replicas.size() / counted, self.spec.architecture
+        queries = context[2].sum().clamp(min=1) * sizes.layers * sizes.heads
+        weights = AuxiliaryWeights(self.replicas.size() / queries, self._reach_penalty())
+        losses = self.forward_backward.train(batches, scale, weights)
 
         is_finite = self.engine.was_step_applied()
         grad_norm = float(self.engine.get_global_grad_norm()) if is_finite else math.inf
         is_spike = self.spikes.record(grad_norm)
         self.optimizer_steps += is_finite and not is_spike
-        loss, pairs, metrics = self._reduce_metrics(self._own_loss(losses) / counted)
+        loss, pairs, metrics = self._reduce_metrics(self._own_loss(losses) / counted, queries)
         if config.train.spike_sigmas:
             metrics["spike"] = int(is_spike)
         return StepResult(loss, grad_norm, pairs, metrics | self._context_metrics(context))
+
+    def _reach_penalty(self) -> float:
+        has_begun = self.step > self.spec.description.unpenalised_steps
+        return self.spec.config.train.reach_penalty * has_begun
 
     def validation_losses(self) -> dict[str, float]:
         """Each source's, and their mean by the sources' weights."""
@@ -112,7 +119,9 @@ class Trainer:
             return torch.stack(losses).double().sum(0)
         return torch.zeros(2, dtype=torch.float64, device=self.device)
 
-    def _reduce_metrics(self, own_loss: Tensor) -> tuple[float, list[float], dict[str, float]]:
+    def _reduce_metrics(
+        self, own_loss: Tensor, queries: Tensor
+    ) -> tuple[float, list[float], dict[str, float]]:
         counters, parallel = self.model.counters, self.spec.config.parallel
         memory = own_loss.new_zeros(dist.get_world_size())
         memory[dist.get_rank()] = _peak_memory(self.device)
@@ -120,7 +129,7 @@ class Trainer:
             parallel.data, parallel.context, parallel.tensor, len(counters.pairs)
         )
         pairs[self.data_rank, self.ring.rank(), self.model.tensor_group.rank()] = counters.pairs
-        own = {"losses": own_loss, "memory": memory}
+        own = {"losses": own_loss, "auxiliary": counters.losses.sum(0) / queries, "memory": memory}
         own |= {"pairs": pairs, "negative": counters.negative_gates}
         if counters.watch_gates:
             own |= {"gate_sums": counters.gate_sums, "gate_tokens": counters.gate_tokens}
@@ -134,12 +143,14 @@ class Trainer:
         metrics = {"memory_gb": totals["memory"].max().item() / 1e9} | imbalance(totals["pairs"])
         if self.spec.config.train.z_loss:
             metrics["z_loss"] = z_loss
+        auxiliary = zip(AUXILIARY_LOSSES, totals["auxiliary"].tolist(), strict=True)
+        metrics |= {name: value for name, value in auxiliary if value}
         if counters.watch_gates:
             metrics |= gate_metrics(totals["gate_sums"], totals["gate_tokens"])
         return loss, totals["pairs"].sum((0, 1, 2)).tolist(), metrics
 
     def _context_metrics(self, context: Tensor) -> dict[str, float]:
-        tokens, seen, padding = context.tolist()
+        tokens, seen, _, padding = context.tolist()
         train = self.spec.config.train
         metrics = {"context": sum(seen) / max(1, sum(tokens))}
         metrics["padding"] = sum(padding) / (self.ring.size() * train.global_batch * train.seq_len)

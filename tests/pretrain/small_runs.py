@@ -14,6 +14,8 @@ from pretrain.runs.metrics import read_metrics
 from tests.ranks import on_ranks
 
 USER_ENCODING = f"{Path(__file__).with_name('wobble.py')}:Wobble"
+USER_MIXING = f"{Path(__file__).with_name('echo.py')}:Echo"
+PENALTY = ("train.reach_penalty=0.3", "train.reach_penalty_start=0")
 # One of each kind. The other built-in names are more pairs of the same parts.
 ENCODINGS = (
     *("nope", "rope", "p-rope", "alibi", "fox", "alibi+qdecay", "fox+qdecay"),
@@ -101,7 +103,7 @@ def assert_same_curve(found, expected, limit=1e-4):
     assert [row["step"] for row in found] == [row["step"] for row in expected]
     for row, reference in zip(found, expected, strict=True):
         exact = ("loss", "z_loss", "grad_norm", "lr", "context", "validation_loss", "gates/")
-        exact += ("padding",)
+        exact += ("padding", "reach_penalty", "encoding_loss")
         for name in ["tokens", *(name for name in reference if name.startswith(exact))]:
             # These count tokens past a threshold, and rounding may carry one of the 640 across.
             allowed = limit and (2e-3 if name.endswith(("/off", "/landmarks")) else limit)

@@ -23,3 +23,6 @@ class Wobble(Encoding):
         tick = self.pace(x).float().mT[:, heads].sigmoid()
         q, k, *_ = self.rope(x, q, k, positions)
         return Encoded(q, k, rate, exposure, tick)
+
+    def auxiliary_loss(self, x, encoded):
+        return encoded.tick.square()

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch.nn.functional import logsigmoid, silu, softplus
+from torch.nn.functional import conv1d, logsigmoid, pad, silu, softplus
 
 from tests.pretrain.decoding.tiny import BASE, SPAN
 
@@ -13,6 +13,7 @@ class Pass(NamedTuple):
     logits: torch.Tensor  # [tokens, vocabulary]
     states: list  # after 0, 1, ... layers
     attention: list  # each layer's [heads, tokens, tokens]
+    gates: list  # each layer's rate and exposure × tick, as [heads, tokens]
 
 
 def frequencies(base, d):
@@ -41,9 +42,10 @@ def pcd(model, tokens, alpha=0.2, beta=2.5, ratio=1e-4, gamma=30, rate_factor=2,
     return contrasted(forward(model, tokens).logits, local.logits, beta, gamma)
 
 
-def forward(model, tokens, change=None, rate_factor=1, gate_floor=0, divisors=None):
+def forward(model, tokens, change=None, rate_factor=1, gate_floor=0, divisors=None, weights=None):
     """`divisors(layer, q, k)` gives what each head divides its positions by."""
-    config, weights = model.config, {k: v.double() for k, v in model.state_dict().items()}
+    config, gates = model.config, []
+    weights = weights or {k: v.double() for k, v in model.state_dict().items()}
     names = getattr(config, "layer_encodings", None) or [getattr(config, "encoding", "rope")]
     windows, d = getattr(config, "layer_windows", None) or [0], config.head_dim
 
@@ -65,6 +67,7 @@ def forward(model, tokens, change=None, rate_factor=1, gate_floor=0, divisors=No
             (h @ w[f"self_attn.{name}_proj.weight"].T).view(len(x), -1, d).transpose(0, 1)
             for name in "qkv"
         )
+        q, k, v = mixed(config, w, h, q, k, v)
         k, v = (y.repeat_interleave(len(q) // len(y), 0) for y in (k, v))
         angles = position[:, None] * theta / (divisors(layer, q, k) if divisors else 1)
         turn = torch.polar(torch.ones_like(angles), angles)
@@ -72,7 +75,13 @@ def forward(model, tokens, change=None, rate_factor=1, gate_floor=0, divisors=No
         scores = (q_turned @ k_turned.conj().mT).real / math.sqrt(d)
         distance = position[:, None] - position
         visible = (distance >= 0) & (distance < window)
-        fading = rate_factor * decay(encoding, w, h, q, k, gate_floor)
+        rate, exposure, tick = decay(encoding, w, h, q, k, gate_floor)
+        gates.append((rate, exposure * tick))
+        rate, clock = rate * rate_factor, tick.cumsum(1)
+        if "qdecay" in encoding and getattr(config, "cutoff", 0) and not gate_floor:
+            seen, length = position + 1, config.trained_length
+            rate = rate * ((seen <= length) | (rate * clock / seen * length >= config.cutoff))
+        fading = rate[:, :, None] * exposure[:, None] * (clock[:, :, None] - clock[:, None])
         scores = scores * length_scale(config, fading, visible, distance)[..., None] - fading
         sinks = w.get("self_attn.sinks", torch.full((len(q),), -math.inf))[:, None, None]
         scores = torch.cat([scores.where(visible, -math.inf), sinks.expand(-1, len(x), 1)], -1)
@@ -86,7 +95,26 @@ def forward(model, tokens, change=None, rate_factor=1, gate_floor=0, divisors=No
         h = silu(h @ w["mlp.gate_proj.weight"].T) * (h @ w["mlp.up_proj.weight"].T)
         x = x + h @ w["mlp.down_proj.weight"].T
     logits = norm(x, weights["model.norm.weight"]) @ weights["lm_head.weight"].T
-    return Pass(logits, states, attention)
+    return Pass(logits, states, attention, gates)
+
+
+def mixed(config, w, h, q, k, v):
+    """All are [heads, tokens, size]."""
+    kind, prefix = getattr(config, "local_mixing", "none"), "self_attn.local_mixing."
+
+    def shifted(y, name):
+        z = (h @ w[f"{prefix}{name}_gate.weight"].T + w[f"{prefix}{name}_gate.bias"]).T[..., None]
+        share = z.tanh() if config.local_mixing_options.get("identity") else z.sigmoid()
+        return (1 - share) * y + share * torch.cat([0 * y[:, :1], y[:, :-1]], 1)
+
+    def convolved(y, name):
+        channels, taps = y.mT.flatten(0, 1), w[f"{prefix}{name}_taps"].flip(0).flatten(1).T
+        added = conv1d(pad(channels, (3, 0)), taps[:, None], groups=len(taps))
+        return y + added.unflatten(0, (len(y), -1)).mT
+
+    if kind == "kv_shift":
+        return q, shifted(k, "key"), shifted(v, "value")
+    return map(convolved, (q, k, v), "qkv") if kind == "conv" else (q, k, v)
 
 
 def length_scale(config, fading, visible, distance):
@@ -100,7 +128,7 @@ def length_scale(config, fading, visible, distance):
 
 
 def decay(encoding, w, h, q, k, gate_floor):
-    """rate_i · exposure_j · (clock_i − clock_j), as [heads, i, j]."""
+    """The rate, the exposure and the tick, each as [heads, tokens]."""
     heads, n = q.shape[:2]
 
     def gate(name, x):
@@ -109,17 +137,17 @@ def decay(encoding, w, h, q, k, gate_floor):
         return (x * weight[:, None]).sum(-1) + bias[:, None]
 
     rate, exposure = torch.zeros(heads, n, dtype=float), torch.ones(heads, n, dtype=float)
-    clock = exposure.cumsum(1)
+    tick = torch.ones_like(rate)
     if "alibi" in encoding or ("qdecay" in encoding and "fox" not in encoding):
         rate += 2 ** (-8 * torch.arange(1, heads + 1)[:, None] / heads)
     if "fox" in encoding:
         rate += 1
-        clock = -logsigmoid(gate("decay." * encoding.count("+") + "forget", h)).cumsum(1)
+        tick = -logsigmoid(gate("decay." * encoding.count("+") + "forget", h))
     if "qdecay" in encoding:
-        rate *= (1 + gate("gate", h)).relu().clamp(min=gate_floor)
+        rate = rate * (1 + gate("gate", h)).relu().clamp(min=gate_floor)
     if "gape" in encoding:
         rate = (
             softplus(w["self_attn.encoding.strength"])[:, None] * softplus(gate("gate", q)) / SPAN
         )
         exposure = 1 - gate("landmark", k).sigmoid()
-    return rate[:, :, None] * exposure[:, None] * (clock[:, :, None] - clock[:, None])
+    return rate, exposure, tick

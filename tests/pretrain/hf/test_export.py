@@ -22,7 +22,9 @@ from pretrain.training.preflight import preflight
 from tests.pretrain.small_runs import (
     ENCODINGS,
     HYBRID,
+    PENALTY,
     USER_ENCODING,
+    USER_MIXING,
     in_layout,
     metrics_of,
     run_to_end,
@@ -32,7 +34,9 @@ from tests.pretrain.small_runs import (
 TEXT = "the ring passes keys, the gate sets a rate, and the clock never runs backwards. " * 3
 VARIANTS = {name: [f"model.encoding={name}"] for name in ENCODINGS} | {
     "user": [f"model.encoding={USER_ENCODING}", "model.encoding_options.strength=3e-1"],
-    "hybrid": [*HYBRID, "model.length_scale=reach"],
+    "echo": ["model.encoding=rope", f"model.local_mixing={USER_MIXING}"],
+    "penalised": ["model.encoding=fox+qdecay", "model.local_mixing=kv_shift", *PENALTY],
+    "hybrid": [*HYBRID, "model.length_scale=reach", "model.local_mixing=conv", *PENALTY],
     "alibi": ["model.encoding=alibi", "model.slope_order=balanced"],
     "mistral": ["model.encoding=rope", "model.qk_norm=false", "model.layer_windows=24"],
     "llama": ["model.encoding=rope", "model.qk_norm=false", "model.tie_embeddings=true"],
@@ -151,7 +155,7 @@ def test_the_loss_is_the_mean_over_each_documents_own_tokens(data, tmp_path):
         torch.nn.functional.cross_entropy(
             model(tokens[docs == doc][None]).logits[0], targets[docs == doc], reduction="sum"
         )
-        for tokens, targets, docs, _ in zip(*batch, strict=True)
+        for tokens, targets, docs, *_ in zip(*batch, strict=True)
         for doc in docs.unique()
     )
     loss = total / counts.sum()

@@ -29,6 +29,7 @@ TOKENS = torch.tensor([PROMPTS[0]])
 def hybrid(**changes):
     options = {"layer_encodings": ["fox+qdecay", "rope+gape"], "layer_windows": [9, 0]}
     options |= {"sinks": True, "length_scale": "reach", "trained_length": 6}
+    options |= {"local_mixing": "conv", "cutoff": 4}
     return build("fox+qdecay", **options | changes)
 
 
@@ -42,7 +43,7 @@ def logits_of(model):
     return lambda tokens: formulas.forward(model, tokens).logits
 
 
-@settings(max_examples=40)
+@settings(max_examples=60)
 @given(
     names=st.lists(st.sampled_from(list(BUILTIN_ENCODINGS)), min_size=1, max_size=2),
     windows=st.lists(st.sampled_from([0, 1, 2, 5, 12, 99]), max_size=2),
@@ -51,11 +52,15 @@ def logits_of(model):
     sizes=st.lists(st.sampled_from([1, 1, 2, 7]), min_size=2, max_size=5),
     padding=st.sampled_from([0, 0.4]),
     with_weights=st.booleans(),
+    mixing=st.sampled_from(["none", "kv_shift", "conv"]),
 )
 @torch.no_grad()
-def test_any_cache_in_any_pieces(names, windows, scale, kind, sizes, padding, with_weights):
+def test_any_cache_in_any_pieces(names, windows, scale, kind, sizes, padding, with_weights, mixing):
     """Padding may lie anywhere, as it does after several turns of a batched chat."""
-    model = hybrid(layer_encodings=names, layer_windows=windows, length_scale=scale)
+    lookback = {"none": 0, "kv_shift": 1, "conv": 3}[mixing]
+    windows = [x and max(x, lookback + 1) for x in windows]
+    options = {"length_scale": scale, "local_mixing": mixing}
+    model = hybrid(layer_encodings=names, layer_windows=windows, **options)
     torch.manual_seed(sum(sizes))
     tokens, real = torch.randint(257, (2, sum(sizes))), torch.rand(2, sum(sizes)) >= padding
     real[:, -1] = True
@@ -65,7 +70,7 @@ def test_any_cache_in_any_pieces(names, windows, scale, kind, sizes, padding, wi
         start, end = end, end + size
         options = {CACHE: cache, "output_attentions": with_weights}
         found = model(tokens[:, start:end], real[:, :end].long(), **options)
-        for row, (logits, _, attention) in enumerate(expected):
+        for row, (logits, _, attention, _) in enumerate(expected):
             new, seen = real[row, start:end], real[row, :end]
             rows = slice(real[row, :start].sum(), seen.sum())
             assert_close(found.logits[row, new], logits[rows])
@@ -97,7 +102,7 @@ def test_a_trimmed_last_layer_gives_the_same_logits(names, windows, kind, last, 
         assert_close(found[padding - end :], expected[: end - padding][-len(found) :])
 
 
-@pytest.mark.parametrize("windows", [[], [9, 0], [0, 5], [3, 7]], ids=str)
+@pytest.mark.parametrize("windows", [[], [9, 0], [0, 5], [4, 7]], ids=str)
 def test_generate_with_a_static_cache(windows):
     model, static = hybrid(layer_windows=windows), {"cache_implementation": "static"}
     for _ in range(2):  # transformers 4 uses the first cache again

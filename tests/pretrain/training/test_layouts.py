@@ -11,7 +11,9 @@ from pretrain.runs.loading import load_config
 from tests.kernels.test_varlen import stand_ins
 from tests.pretrain.small_runs import (
     HYBRID,
+    PENALTY,
     USER_ENCODING,
+    USER_MIXING,
     assert_same_curve,
     assert_same_state,
     in_layout,
@@ -20,8 +22,13 @@ from tests.pretrain.small_runs import (
     small_config,
 )
 
-GATED = ("alibi+qdecay", "fox+qdecay", "rope+gape", USER_ENCODING)
-MODELS = [*([f"model.encoding={name}"] for name in GATED), HYBRID]
+MODELS = [
+    ("model.encoding=alibi+qdecay", "model.local_mixing=kv_shift", *PENALTY),
+    ("model.encoding=fox+qdecay",),
+    ("model.encoding=rope+gape", *PENALTY),
+    (f"model.encoding={USER_ENCODING}", f"model.local_mixing={USER_MIXING}"),
+    (*HYBRID, "model.local_mixing=conv", *PENALTY),
+]
 TWELVE_HEADS = ("model.heads=12", "model.kv_heads=4", "train.z_loss=1e-2")
 BALANCED = "model.slope_order=balanced"
 
@@ -46,6 +53,7 @@ def one_process(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("one")
     results = in_layout(metrics_of, configs(data, folder, "attention.backend=reference"))
     assert {"validation_loss", "z_loss", "gates/layer_1/head_11/off"} < results[0][-1].keys()
+    assert results[0][0]["reach_penalty"] > 0.01 and results[3][0]["encoding_loss"] > 0.01
     return results
 
 
@@ -66,7 +74,7 @@ def one_process(data, tmp_path_factory):
 )
 def test_layout_matches_one_process(data, tmp_path, one_process, layout):
     runs = configs(data, tmp_path, *layout_keys(layout))
-    if "context" in layout:  # between them: rate, exposure, clock, a window and sinks
+    if "context" in layout:  # between them: rate, exposure, clock, a window, sinks and mixing
         for method in ("all_gather", "all_to_all"):
             keys = layout_keys(f"{layout} context_method={method}")
             runs += configs(data, tmp_path / method, *keys)[2::2]
@@ -206,7 +214,7 @@ def test_gradients_are_reduced_during_the_backward_pass(data, tmp_path):
 
 
 def test_compiled_matches_eager(data, tmp_path):
-    keys = ["model.encoding=rope+gape", "model.layers=1"]
+    keys = ["model.encoding=rope+gape", "model.layers=1", "model.local_mixing=kv_shift", *PENALTY]
     runs = [
         small_config(data, tmp_path / x, *keys, f"train.compile={x}") for x in ("true", "false")
     ]

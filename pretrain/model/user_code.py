@@ -1,4 +1,4 @@
-"""Load an encoding from a user's file."""
+"""Load the classes that a config names in the user's own files."""
 
 import ast
 import difflib
@@ -11,36 +11,45 @@ from typing import NamedTuple
 
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS, BUILTIN_NAMES
 from pretrain.config.model import ModelConfig
+from pretrain.config.model_options import BUILTIN_MIXINGS
 from pretrain.errors import UserError
 
 from .encoding import Encoding
+from .local_mixing import LocalMixing
 
-_PUBLIC_MODULES = ("pretrain.model.encoding", "pretrain.model.builtin_encodings")
-
-
-class UserEncoding(NamedTuple):
-    cls: type[Encoding]
-    source: str  # with this project's imports made relative, as an export needs them
+_BASES = {"encoding": Encoding, "local_mixing": LocalMixing}
+_PUBLIC_MODULES = [f"pretrain.model.{x}" for x in ("encoding", "builtin_encodings", "local_mixing")]
 
 
-def choose_encoding(model: ModelConfig) -> UserEncoding | None:
-    """The user's encoding, or None for a built-in one."""
+class UserCode(NamedTuple):
+    """Both are by the key of `model` that names the class, and empty if all is built in."""
+
+    classes: dict[str, type]
+    sources: dict[str, str]  # with this project's imports made relative, as an export needs them
+
+
+def load_user_code(model: ModelConfig) -> UserCode:
+    _check_encodings(model)
+    code = UserCode({}, {})
+    for key, (path, name) in model.user_classes.items():
+        code.classes[key], code.sources[key] = _load(key, path, name)
+    return code
+
+
+def _check_encodings(model: ModelConfig) -> None:
     own = model.encoding_name if model.encoding_file else None
     if own is None and not model.layer_encodings:
         _check_builtin("model.encoding", model.encoding, "my_file.py:MyEncoding")
     for name in model.layer_encodings:
         if name != own:
             _check_builtin("model.layer_encodings", name, "the class that model.encoding names")
-    if model.encoding_file:
-        if own not in model.pattern:
-            raise UserError(f"model.layer_encodings has no place for {own}; put that name in it")
-        return _load(model.encoding_file, model.encoding_name)
-    if model.encoding_options:
+    if own is not None and own not in model.pattern:
+        raise UserError(f"model.layer_encodings has no place for {own}; put that name in it")
+    if own is None and model.encoding_options:
         raise UserError(
             "model.encoding_options is for your own encodings; built-in ones take model.rope, "
             "model.qdecay and model.gape"
         )
-    return None
 
 
 def _check_builtin(key: str, name: str, own: str) -> None:
@@ -52,12 +61,16 @@ def _check_builtin(key: str, name: str, own: str) -> None:
         )
 
 
-def _load(path: Path, name: str) -> UserEncoding:
+def _load(key: str, path: Path, name: str) -> tuple[type, str]:
+    base = _BASES[key]
+    example = f"My{base.__name__}"
     if path.suffix != ".py" or not path.is_file():
-        raise UserError(f"model.encoding: {path} is not a Python file; write my_file.py:MyEncoding")
+        raise UserError(f"model.{key}: {path} is not a Python file; write my_file.py:{example}")
     if not name:
-        raise UserError(f"model.encoding: name a class after the colon, as in {path}:MyEncoding")
-    module_name = "user_encoding_" + hashlib.sha256(bytes(path.resolve())).hexdigest()[:8]
+        raise UserError(f"model.{key}: name a class after the colon, as in {path}:{example}")
+    if name in (*BUILTIN_ENCODINGS, *BUILTIN_MIXINGS):
+        raise UserError(f"model.{key}: {name} is a built-in name; rename the class in {path}")
+    module_name = f"user_{key}_" + hashlib.sha256(bytes(path.resolve())).hexdigest()[:8]
     spec = importlib.util.spec_from_file_location(module_name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
@@ -69,9 +82,11 @@ def _load(path: Path, name: str) -> UserEncoding:
     except Exception as error:
         raise UserError(describe_failure(error, path)) from None
     cls = getattr(module, name, None)
-    if not (isinstance(cls, type) and issubclass(cls, Encoding)):
-        raise UserError(f"{path} has no class {name} that subclasses {_PUBLIC_MODULES[0]}.Encoding")
-    return UserEncoding(cls, source)
+    if not (isinstance(cls, type) and issubclass(cls, base)):
+        raise UserError(
+            f"{path} has no class {name} that subclasses {base.__module__}.{base.__name__}"
+        )
+    return cls, source
 
 
 def describe_failure(error: BaseException, path: Path) -> str:
@@ -89,8 +104,8 @@ def _portable(source: str, path: Path) -> str:
         elif isinstance(node, ast.Import | ast.ImportFrom) and _is_local(node, path.parent):
             raise UserError(
                 f"{path}:{node.lineno}: an exported model could not run this import. Keep the "
-                f"encoding in one file, and use only `from {_PUBLIC_MODULES[0]} import ...` and "
-                f"`from {_PUBLIC_MODULES[1]} import ...` of this project"
+                "class in one file, and of this project use only `from MODULE import ...`, with "
+                f"{' or '.join(_PUBLIC_MODULES)}"
             )
     return "\n".join(lines)
 
