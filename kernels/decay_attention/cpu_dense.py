@@ -6,11 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .block import Gradients, Partial
+from .block import Block, Gradients, Partial, is_learned, working_dtype
 
-# Smaller weights become 0. They are below float64's rounding, and their products with small
-# gradients would be subnormal numbers, which are slow.
-_LOWEST_EXPONENT = -50.0
+LOG2_E = math.log2(math.e)  # exp2 takes half the time of exp
+# In base 2. Smaller weights are below float64's rounding, and their products with small gradients
+# would be subnormal numbers, which are slow.
+LOWEST_EXPONENT = -72.0
 
 
 class Dense(NamedTuple):
@@ -19,7 +20,7 @@ class Dense(NamedTuple):
     q: Tensor  # [tiles, height, d], already scaled
     k: Tensor  # [tiles, width, d]
     v: Tensor
-    hidden: Tensor  # [tiles or 1, height or 1, width or fewer]: it covers the last columns
+    hidden: Tensor | None  # [tiles or 1, height or 1, width or fewer]: it covers the last columns
     rate: Tensor | None = None  # [tiles, height, 1]
     elapsed: Tensor | None = None  # [tiles or 1, height, width]: clock_i − clock_j
     exposure: Tensor | None = None  # [tiles, 1, width]
@@ -29,7 +30,6 @@ class Rows(NamedTuple):
     """`Upstream`, as tables or for tiles."""
 
     d_out: Tensor
-    out: Tensor | None  # only for the fused kernel, where no spare column carries delta
     delta: Tensor
     lse: Tensor
     distance: Tensor | None
@@ -48,6 +48,23 @@ class Sums(NamedTuple):
         total = self.total.clamp(min=1)  # under 1 only on an empty row
         distance = None if self.distance is None else self.distance / total
         return Partial(self.out.div_(total.unsqueeze(-1)), lse, distance)
+
+
+def narrowed_clock(clock: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """Turn positions into floats, which are faster, if that is exact. Leave other clocks alone."""
+    if clock is None or clock.is_floating_point() or clock.max() > 2**24:
+        return clock
+    return clock.to(dtype)
+
+
+def zero_gradients(block: Block) -> Gradients:
+    """Contiguous zeros for each gradient that the block has, in the working dtype."""
+    queries, keys = block.queries, block.keys
+    clocks = (queries.clock, keys.clock) if is_learned(keys.clock) else (None, None)
+    return Gradients._make(
+        None if x is None else x.new_zeros(x.shape, dtype=working_dtype(queries.q))
+        for x in (queries.q, queries.rate, clocks[0], keys.k, keys.v, keys.exposure, clocks[1])
+    )
 
 
 def dense_forward(tiles: Dense) -> Sums:
@@ -95,10 +112,10 @@ def _logits(tiles: Dense) -> tuple[Tensor, Tensor | None]:
         if tiles.exposure is not None:
             distance = distance * tiles.exposure
         logits.addcmul_(tiles.rate, distance, value=-1)
-    logits[..., -tiles.hidden.shape[-1] :].masked_fill_(tiles.hidden, -math.inf)
+    if tiles.hidden is not None:
+        logits[..., -tiles.hidden.shape[-1] :].masked_fill_(tiles.hidden, -math.inf)
     return logits, distance
 
 
 def _exp(exponent: Tensor) -> Tensor:
-    weights = exponent.clamp_(min=_LOWEST_EXPONENT - 1).exp_()
-    return torch.threshold_(weights, math.exp(_LOWEST_EXPONENT), 0)
+    return torch.threshold_(exponent.mul_(LOG2_E), LOWEST_EXPONENT, -math.inf).exp2_()

@@ -18,7 +18,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .block import Block, Gradients, Partial, Upstream, is_learned, norms, reach, working_dtype
-from .cpu_dense import Dense, Rows, Sums, dense_backward, dense_forward
+from .cpu_dense import (
+    Dense,
+    Rows,
+    Sums,
+    dense_backward,
+    dense_forward,
+    narrowed_clock,
+    zero_gradients,
+)
 
 _HEIGHT = 64
 _GRAIN = 16  # keys are skipped this many at a time, so that rows fill whole vector registers
@@ -53,9 +61,7 @@ class _Tables:
         if self.learned_clock:
             self.clock = self.table(keys.clock, part.queries)
         else:
-            self.clock = _shared(self.table(keys.clock, batch))
-            if self.clock is not None and self.clock.max() <= 2**24:  # exact, and faster, as floats
-                self.clock = self.clock.to(self.dtype)
+            self.clock = narrowed_clock(_shared(self.table(keys.clock, batch)), self.dtype)
 
     def table(self, x: Tensor | None, index: Any) -> Any:
         if x is None:
@@ -82,12 +88,7 @@ def strips_forward(block: Block) -> tuple[Partial, Tensor]:
 
 
 def strips_backward(block: Block, upstream: Upstream) -> Gradients:
-    queries, keys = block.queries, block.keys
-    clock = keys.clock if is_learned(keys.clock) else None
-    totals = Gradients._make(
-        None if x is None else x.new_empty(x.shape, dtype=working_dtype(queries.q))
-        for x in (queries.q, queries.rate, clock, keys.k, keys.v, keys.exposure, clock)
-    )
+    totals = zero_gradients(block)
     with torch.inference_mode():
         for part in _parts(block):
             tables = _Tables(block, part)
@@ -96,7 +97,7 @@ def strips_backward(block: Block, upstream: Upstream) -> Gradients:
                 tables.table(x, part.queries)
                 for x in (upstream.out, upstream.lse, upstream.distance)
             )
-            sums = _part_backward(tables, Rows(d_out, None, (d_out * out).sum(-1), lse, distance))
+            sums = _part_backward(tables, Rows(d_out, (d_out * out).sum(-1), lse, distance))
             sums.q.mul_(block.scale)
             _store(totals, 3 * [part.queries] + 3 * [part.keys] + [part.queries], sums)
     return totals

@@ -1,8 +1,8 @@
 """How the CPU backend computes a batch of tiles.
 
-Diagonal tiles write their logits out. Rectangles go through torch's fused attention, with the decay
-folded into two more columns of q and k. Put the pivot where the keys end, and let
-lead = clock_i − pivot and lag = pivot − clock_j. Then
+Diagonal tiles write their bias out. In a rectangle, the decay is folded into two more columns of q
+and k. Put the pivot where the keys end, and let lead = clock_i − pivot and lag = pivot − clock_j.
+Then
 
     −rate · exposure · (lead + lag) = [−rate · lead, −rate] · [exposure, exposure · lag]
 
@@ -10,35 +10,46 @@ and both products have one sign, so nothing cancels. On the diagonal they would 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .block import Block, Gradients, Partial, is_learned, key_norms, norms, working_dtype
-from .cpu_dense import Dense, Rows, dense_backward, dense_forward
+from .cpu_dense import (
+    LOG2_E,
+    LOWEST_EXPONENT,
+    Dense,
+    Rows,
+    dense_backward,
+    dense_forward,
+    narrowed_clock,
+)
 
 fused_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-fused_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
-_SPARE_COLUMNS = 4  # two for the decay, one for sums in the backward pass, one for alignment
+_PAIRS_IN_CACHE = 1 << 19  # the backward pass writes out this many logits at a time
 
 
 class Tiles(NamedTuple):
-    """A batch of tiles. Indices run over batch × heads × tokens, and −1 fills an unused place."""
+    """A batch of tiles. Indices run over batch × query heads × tokens.
+
+    A tile that is smaller than its batch repeats its first row or column. Any other token could
+    bring in another sequence's NaN.
+    """
 
     rows: Tensor  # [tiles, height]
     columns: Tensor  # [tiles, width]
-    pivot: Tensor | None = None  # [tiles, 1]: a rectangle's last key
-    diagonal: bool = False
+    pivot: Tensor | None = None  # [tiles, 1]: a rectangle's last key. None on the diagonal
+    repeated_rows: Tensor | None = None  # bool, like `rows`
+    repeated_columns: Tensor | None = None
 
 
 class Decay(NamedTuple):
     rate: Tensor
     query_clock: Tensor
-    query_norm: Tensor
-    exposure: Tensor
+    query_norm: Tensor  # times |scale|
+    exposure: Tensor | None
     key_clock: Tensor
     key_norm: Tensor
 
@@ -51,157 +62,209 @@ class Window(NamedTuple):
 
 
 class Tables:
-    """A block's tensors, flattened so that tiles can gather from them. q is already scaled."""
+    """A block's tensors, flattened so that tiles can gather from them."""
 
     def __init__(self, block: Block) -> None:
         queries, keys = block.queries, block.keys
         batch, heads, self.m, self.d = queries.q.shape
         _, kv_heads, self.n, _ = keys.k.shape
-        self.heads, self.group = batch * heads, heads // kv_heads
+        self.heads, self.group, self.scale = batch * heads, heads // kv_heads, block.scale
         self.dtype, self.learned_clock = working_dtype(queries.q), is_learned(keys.clock)
-        self.width = self.d if queries.rate is None else self.d + _SPARE_COLUMNS
-        self.q = self.vectors(queries.q).mul_(block.scale)
-        self.k, self.v = self.vectors(keys.k), self.vectors(keys.v)
+        self.q, self.k, self.v = map(flattened, (queries.q, keys.k, keys.v))
 
-        def per_head(x: Tensor | None, length: int, default: Tensor) -> Tensor:
+        def per_head(x: Tensor | None) -> Any:
             if x is None:
-                return default.expand(self.heads * length)
+                return None
             x = x if x.ndim == 3 else x[:, None]
-            return x[:, :, None].expand(-1, -1, heads // x.shape[1], -1).flatten()
+            return flattened(x[:, :, None].expand(-1, -1, heads // x.shape[1], -1).flatten(2))
 
-        one = self.q.new_ones(1)
-        self.query_doc = per_head(queries.doc, self.m, one)
-        self.key_doc = per_head(keys.doc, self.n, one)
-        self.key_mask = per_head(keys.mask, self.n, one.bool())
+        self.query_doc, self.key_doc = per_head(queries.doc), per_head(keys.doc)
+        self.key_mask = per_head(keys.mask)
         self.window = None
         if block.window is not None:
-            earliest = per_head(queries.position, self.m, one) - (block.window - 1)
-            self.window = Window(earliest, per_head(keys.position, self.n, one))
+            earliest = per_head(queries.position) - (block.window - 1)
+            self.window = Window(earliest, per_head(keys.position))
         self.decay = None
         if queries.rate is not None:
+            query_clock = per_head(narrowed_clock(queries.clock, self.dtype))
+            # No key is later than a query, so the keys' clock is exact in the queries' dtype.
             self.decay = Decay(
-                rate=queries.rate.flatten(),
-                query_clock=per_head(queries.clock, self.m, one),
-                query_norm=norms(self.q),
-                exposure=per_head(keys.exposure, self.n, one),
-                key_clock=per_head(keys.clock, self.n, one),
-                key_norm=per_head(key_norms(keys), self.n, one),
+                rate=per_head(queries.rate),
+                query_clock=query_clock,
+                query_norm=norms(self.q).mul_(abs(block.scale)),
+                exposure=per_head(keys.exposure),
+                key_clock=per_head(keys.clock).to(query_clock.dtype),
+                key_norm=per_head(key_norms(keys)),
             )
 
-    def vectors(self, x: Tensor) -> Tensor:
-        """Copy [batch, heads, tokens, d] into a table with room for the spare columns."""
-        table = x.new_empty(*x.shape[:3], self.width, dtype=self.dtype)
-        table[..., : self.d] = x
-        table[..., self.d :] = 0
-        return table.flatten(0, 2)
-
     def shared(self, columns: Tensor) -> Tensor:
-        """Turn indices by query head into indices by key/value head."""
-        columns = filled(columns)
+        """Turn tiles' indices by query head into indices by key/value head."""
         if self.group == 1:
             return columns
-        return columns // (self.group * self.n) * self.n + columns % self.n
+        head = columns[:, :1] // self.n
+        return columns - (head - head // self.group) * self.n
 
 
-def filled(indices: Tensor) -> Tensor:
-    """Point unused places at their tile's first token, so that no other sequence's NaN gets in."""
-    return torch.where(indices < 0, indices[:, :1], indices)
+def flattened(x: Tensor) -> Tensor:
+    """Make a table of [batch, heads, tokens, ...], with a row for each token of each head."""
+    return x.flatten(0, 2).contiguous()
 
 
-def take(table: Tensor, indices: Tensor) -> Tensor:
-    return table.index_select(0, filled(indices).flatten()).unflatten(0, indices.shape)
+def take(table: Tensor | None, indices: Tensor) -> Any:
+    """`table[indices]`, but faster, and None for None."""
+    if table is None:
+        return None
+    return table.index_select(0, indices.flatten()).view(indices.shape + table.shape[1:])
 
 
 def tiles_forward(tables: Tables, tiles: Tiles) -> Partial:
-    """Attention within each tile. `out` keeps the spare columns."""
-    if tiles.diagonal or not tables.q.is_cpu:
-        return dense_forward(_dense(tables, tiles)).divided()
-    q, k, v, mask, lead, _ = _folded(tables, tiles)
-    out, lse = fused_forward(q[:, None], k[:, None], v[:, None], attn_mask=mask, scale=1.0)
-    if tables.window is not None and mask is not None:  # the kernel gives an empty row an lse of 0
-        lse = lse.masked_fill(mask.amax(-1) < 0, -math.inf)
-    out, d = out[:, 0], tables.d
-    return Partial(out, lse[:, 0], None if lead is None else lead * out[..., d] + out[..., d + 1])
+    """Attention within each tile."""
+    if tiles.pivot is None:
+        return dense_forward(_diagonal(tables, tiles)).divided()
+    q, k, v = _gathered(tables, tiles)
+    fold, hidden, d = _fold(tables, tiles), _hidden(tables, tiles), tables.d
+    if fold is not None:
+        # In v, the keys' two columns make the output carry the row's mean distance.
+        q, k, v = _joined(q, *fold.of_q), _joined(k, *fold.of_k), _joined(v, *fold.of_k)
+    if not q.is_cpu:
+        out, lse, _ = dense_forward(Dense(q, k, v, hidden)).divided()
+    else:
+        mask = None if hidden is None else torch.where(hidden, -math.inf, q.new_zeros(()))[:, None]
+        fused = fused_forward(q[:, None], k[:, None], v[:, None], attn_mask=mask, scale=1.0)
+        out, lse = (x[:, 0] for x in fused)
+        if mask is not None:  # the kernel gives an empty row an lse of 0
+            lse = lse + mask[:, 0].amax(-1)
+    distance = None if fold is None else fold.lead * out[..., d] + out[..., d + 1]
+    return Partial(out[..., :d], lse, distance)
 
 
 def tiles_backward(tables: Tables, tiles: Tiles, upstream: Rows) -> Gradients:
-    """Each tile's share of the gradients. Unused places get 0."""
-    rows = Rows(
-        take(upstream.d_out, tiles.rows),
-        None if upstream.out is None else take(upstream.out, tiles.rows),
-        take(upstream.delta, tiles.rows),
-        upstream.lse[tiles.rows].masked_fill(tiles.rows < 0, math.inf),
-        None if upstream.distance is None else take(upstream.distance, tiles.rows),
+    """Each tile's share of the gradients. q's is that of the scaled q."""
+    rows = Rows._make(take(x, tiles.rows) for x in upstream)
+    d_out = rows.d_out.to(tables.dtype)
+    if tiles.pivot is None:
+        diagonal = _diagonal(tables, tiles)
+        return dense_backward(diagonal, rows._replace(d_out=d_out), tables.learned_clock)
+    if tiles.repeated_rows is not None:
+        rows.lse.masked_fill_(tiles.repeated_rows, math.inf)
+
+    q, k, v = _gathered(tables, tiles)
+    fold, d = _fold(tables, tiles), tables.d
+    of_q, of_k = ((), ()) if fold is None else (fold.of_q, fold.of_k)
+    # One more column has the products subtract lse and delta, and makes dq's last column Σ dS.
+    q, k = _joined(q, *of_q, -rows.lse), _joined(k, *of_k, 1)
+    d_out, v = _joined(d_out, -rows.delta), _joined(v, 1)
+    key_gates = tables.decay is not None and tables.decay.exposure is not None
+    wanted = d + 2 if key_gates or tables.learned_clock else d
+    dq, dk, dv = _rectangle_backward(q, k, v, d_out, _hidden(tables, tiles), wanted)
+    if fold is None or rows.distance is None:
+        return Gradients(dq[..., :d], None, None, dk, dv, None, None)
+    return Gradients(
+        q=dq[..., :d],
+        # Centred on the row's mean distance, for the reason that `dense_backward` gives.
+        rate=rows.distance * dq[..., d + 2] - fold.lead * dq[..., d] - dq[..., d + 1],
+        query_clock=q[..., d + 1] * dq[..., d] if tables.learned_clock else None,
+        k=dk[..., :d],
+        v=dv,
+        exposure=dk[..., d] + fold.lag * dk[..., d + 1] if key_gates else None,
+        key_clock=-k[..., d] * dk[..., d + 1] if tables.learned_clock else None,
     )
-    if tiles.diagonal or not tables.q.is_cpu:
-        return dense_backward(_dense(tables, tiles), rows, tables.learned_clock)
-    return _fused_backward(tables, tiles, rows)
+
+
+def _rectangle_backward(
+    q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, hidden: Tensor | None, wanted: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return dq, the first `wanted` columns of dk, and dv.
+
+    q·k must be the logarithm of a pair's weight, and d_out·v the weight's gradient less delta.
+    The weights are laid out as [keys, queries], which suits the products best. That, and exp2,
+    make this faster than torch's fused backward pass.
+    """
+    # Transposing rows that are a power of two apart is slow, so they get some room between them.
+    dq = q.new_zeros(len(q), q.shape[2], q.shape[1] + 16)[..., :-16]
+    dk, dv = k.new_empty(*k.shape[:2], wanted), v.new_empty(*v.shape[:2], v.shape[2] - 1)
+    step = max(1, _PAIRS_IN_CACHE // q.shape[:2].numel())
+    for first in range(0, k.shape[1], step):
+        keys = slice(first, first + step)
+        # Scaled after the product, so that the logits round as they did in the forward pass.
+        exponents = k[:, keys].bmm(q.mT).mul_(LOG2_E)
+        # The cap is for huge logits, which rounding could still lift far above their row's lse.
+        weights = exponents.clamp_(LOWEST_EXPONENT, 0).exp2_()
+        if hidden is not None:
+            weights.mul_(~hidden.mT[:, keys])  # several times faster than masked_fill_
+        dv[:, keys] = weights.bmm(d_out[..., :-1])
+        d_logits = weights.mul_(v[:, keys].bmm(d_out.mT))
+        dk[:, keys] = d_logits.bmm(q[..., :wanted])
+        dq += k[:, keys].mT.bmm(d_logits)
+    return dq.mT, dk, dv
+
+
+class _Fold(NamedTuple):
+    """A rectangle's decay, as the two columns that q and k each gain."""
+
+    of_q: tuple[Tensor, Tensor]
+    of_k: tuple[Tensor | int, Tensor]
+    lead: Tensor
+    lag: Tensor
+
+
+def _fold(tables: Tables, tiles: Tiles) -> _Fold | None:
+    if (decay := tables.decay) is None:
+        return None
+    lead, lag = lead_and_lag(decay, tiles)
+    slope, exposure = -take(decay.rate, tiles.rows), take(decay.exposure, tiles.columns)
+    of_k = (1, lag) if exposure is None else (exposure, exposure * lag)
+    return _Fold((slope * lead, slope), of_k, lead, lag)
+
+
+def lead_and_lag(decay: Decay, rectangles: Tiles) -> tuple[Tensor, Tensor]:
+    """How far on the clock each query is after the pivot, and each key before it."""
+    pivot = decay.key_clock[rectangles.pivot]
+    lead = take(decay.query_clock, rectangles.rows) - pivot
+    lag = pivot - take(decay.key_clock, rectangles.columns)
+    return lead.to(decay.key_norm.dtype), lag.to(decay.key_norm.dtype)
 
 
 def _gathered(tables: Tables, tiles: Tiles) -> tuple[Tensor, Tensor, Tensor]:
+    """The tiles' scaled q, k and v, in the working dtype."""
     shared = tables.shared(tiles.columns)
-    return take(tables.q, tiles.rows), take(tables.k, shared), take(tables.v, shared)
+    k, v = (take(x, shared).to(tables.dtype) for x in (tables.k, tables.v))
+    return take(tables.q, tiles.rows).to(tables.dtype).mul_(tables.scale), k, v
 
 
-def _folded(
-    tables: Tables, tiles: Tiles
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    """Return q, k and v with the decay in their spare columns, a mask, lead and lag."""
-    rows, columns = tiles.rows, tiles.columns
-    q, k, v = _gathered(tables, tiles)
-    unused, mask = columns < 0, None
-    if unused.any():
-        mask = q.new_zeros(columns.shape).masked_fill_(unused, -math.inf)[:, None, None]
+def _joined(vectors: Tensor, *columns: Tensor | int) -> Tensor:
+    """`vectors` with more columns at their end."""
+    d = vectors.shape[2]
+    joined = vectors.new_empty(*vectors.shape[:2], d + len(columns))
+    joined[..., :d] = vectors
+    for index, column in enumerate(columns, d):
+        joined[..., index] = column
+    return joined
+
+
+def _hidden(tables: Tables, tiles: Tiles) -> Tensor | None:
+    """[tiles, height or 1, width]: repeated columns, and pairs beyond the window. None if none."""
+    hidden = None if tiles.repeated_columns is None else tiles.repeated_columns[:, None]
     if (window := tables.window) is not None:
-        earliest, position = take(window.earliest, rows), take(window.position, columns)
+        earliest, position = take(window.earliest, tiles.rows), take(window.position, tiles.columns)
         if (position.amin(1) < earliest.amax(1)).any():  # only tiles on the window's edge pay
-            outside = position[:, None, None] < earliest[:, None, :, None]
-            mask = torch.where(outside, -math.inf, q.new_zeros(()) if mask is None else mask)
-    if (decay := tables.decay) is None:
-        return q, k, v, mask, None, None
-
-    pivot, d = decay.key_clock[tiles.pivot], tables.d
-    lead = (decay.query_clock[rows] - pivot).to(q.dtype).masked_fill_(rows < 0, 0)
-    lag = (pivot - decay.key_clock[columns]).to(q.dtype).masked_fill_(unused, 0)
-    rate, exposure = take(decay.rate, rows), take(decay.exposure, columns)
-    q[..., d], q[..., d + 1] = -rate * lead, -rate
-    # In v, the same two columns make the output carry the row's mean distance.
-    k[..., d : d + 2] = v[..., d : d + 2] = torch.stack([exposure, exposure * lag], -1)
-    return q, k, v, mask, lead, lag
+            outside = position[:, None] < earliest[..., None]
+            hidden = outside if hidden is None else outside | hidden
+    return hidden
 
 
-def _fused_backward(tables: Tables, tiles: Tiles, rows: Rows) -> Gradients:
-    q, k, v, mask, lead, lag = _folded(tables, tiles)
-    d_out, out, d = rows.d_out, rows.out, tables.d
-    if out is None:
-        # The kernel needs `out` only for d_out · out, so a unit vector picks delta out of d_out.
-        d_out[..., d + 2], k[..., d + 2] = rows.delta, 1  # and dq[d + 2] becomes Σ dS
-        out = pad(q.new_ones(1), (d + 2, tables.width - d - 3)).expand_as(q)
-    operands = (x[:, None] for x in (d_out, q, k, v, out, rows.lse))
-    dq, dk, dv = (x[:, 0] for x in fused_backward(*operands, 0.0, False, attn_mask=mask, scale=1.0))
-    if lead is None or lag is None or rows.distance is None:
-        return Gradients(dq, None, None, dk, dv, None, None)
-    return Gradients(
-        q=dq,
-        # Centred on the row's mean distance, for the reason that `dense_backward` gives.
-        rate=rows.distance * dq[..., d + 2] - lead * dq[..., d] - dq[..., d + 1],
-        query_clock=q[..., d + 1] * dq[..., d],
-        k=dk,
-        v=dv,
-        exposure=dk[..., d] + lag * dk[..., d + 1],
-        key_clock=-k[..., d] * dk[..., d + 1],
-    )
-
-
-def _dense(tables: Tables, tiles: Tiles) -> Dense:
-    rows, columns = filled(tiles.rows)[:, :, None], filled(tiles.columns)[:, None, :]
-    visible = (tiles.columns[:, None, :] >= 0) & tables.key_mask[columns]
-    if tiles.diagonal:
-        visible = (visible & (tables.query_doc[rows] == tables.key_doc[columns])).tril_()
-    if (window := tables.window) is not None:
-        visible = visible & (window.position[columns] >= window.earliest[rows])
-    dense = Dense(*_gathered(tables, tiles), hidden=~visible)
+def _diagonal(tables: Tables, tiles: Tiles) -> Dense:
+    rows, columns = tiles.rows[:, :, None], tiles.columns[:, None, :]
+    hidden = rows.new_ones(1, rows.shape[1], rows.shape[1], dtype=torch.bool).triu_(1)
+    if tables.key_mask is not None:
+        hidden = hidden | ~take(tables.key_mask, columns)
+    if tables.key_doc is not None:
+        hidden = hidden | (take(tables.query_doc, rows) != take(tables.key_doc, columns))
+    if (outside := _hidden(tables, tiles)) is not None:
+        hidden = hidden | outside
+    dense = Dense(*_gathered(tables, tiles), hidden)
     if (decay := tables.decay) is None:
         return dense
-    elapsed = (decay.query_clock[rows] - decay.key_clock[columns]).to(tables.dtype)
-    return dense._replace(rate=decay.rate[rows], elapsed=elapsed, exposure=decay.exposure[columns])
+    elapsed = (take(decay.query_clock, rows) - take(decay.key_clock, columns)).to(tables.dtype)
+    rate, exposure = take(decay.rate, rows), take(decay.exposure, columns)
+    return dense._replace(rate=rate, elapsed=elapsed, exposure=exposure)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from decay_attention import attention, operators, triton_backend, triton_schedule_kernels
+from decay_attention import attention, cpu_tiles, operators, triton_backend, triton_schedule_kernels
 from decay_attention.triton_tuning import Launch, Tuning
 
 from .cases import DECAYS, FAST, WINDOWS, assert_matches, exact, make_inputs, run
@@ -164,7 +164,10 @@ def test_offsets_past_two_to_the_31(backend):
     assert_matches(run(inputs, backend=backend), expected, 2e-3)
 
 
-def test_memory_is_linear(backend):
+def test_memory_is_linear(backend, monkeypatch):
+    monkeypatch.setattr(cpu_tiles, "_PAIRS_IN_CACHE", 1 << 15)  # a fixed size, but over n × 64
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)  # the mode sees only this thread
+
     class Largest(TorchDispatchMode):
         size = 0
 

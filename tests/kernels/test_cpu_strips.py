@@ -17,7 +17,7 @@ from .test_pruning import decaying, dropped_mass, stats_of
 
 @pytest.fixture(autouse=True)
 def no_tiles(monkeypatch):
-    monkeypatch.delattr(cpu_backend, "schedule")
+    monkeypatch.delattr(cpu_backend, "Tables")
 
 
 @settings(max_examples=60)

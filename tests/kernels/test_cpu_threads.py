@@ -1,5 +1,6 @@
-"""The CPU backend's path for long blocks with many heads, which gives each thread whole heads."""
+"""The CPU backend's threads, which share the batches of tiles of a long block."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -16,7 +17,6 @@ from .test_ring import shard
 @pytest.fixture(autouse=True)
 def two_threads_and_short_blocks(monkeypatch):
     monkeypatch.setattr(cpu_backend, "_TOKENS_TILED", 0)
-    monkeypatch.setattr(cpu_backend, "_QUERIES_APART", 1)
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     yield
@@ -24,37 +24,57 @@ def two_threads_and_short_blocks(monkeypatch):
 
 
 def many_heads(**options):
-    return make_inputs(200, batch=2, heads=8, kv_heads=4, documents=2, padding=0.1, **options)
+    return make_inputs(400, batch=2, heads=4, kv_heads=2, documents=2, padding=0.1, **options)
 
 
 @pytest.mark.parametrize("decay", DECAYS)
-@pytest.mark.parametrize("queries_apart", [1, 100], ids=["singly", "in twos"])
-def test_matches_float64_with_the_same_bits_twice(decay, queries_apart, monkeypatch):
-    monkeypatch.setattr(cpu_backend, "_QUERIES_APART", queries_apart)
-    inputs = many_heads(m=150, decay=decay, rate=2)
-    window = 70 if queries_apart > 1 else None
-    first, second = (run(inputs, backend="cpu", window=window) for _ in range(2))
+@pytest.mark.parametrize("window", [None, 70])
+def test_matches_float64_with_the_same_bits_on_any_number_of_threads(decay, window):
+    inputs = many_heads(m=300, decay=decay, rate=2)
+    first = run(inputs, backend="cpu", window=window)
     assert_matches(first, exact(inputs, window=window))
-    assert all(torch.equal(first[name], second[name]) for name in first)
+    for threads in (1, 2, 3):
+        torch.set_num_threads(threads)
+        again = run(inputs, backend="cpu", window=window)
+        assert all(torch.equal(first[name], again[name]) for name in first)
 
 
-def test_workers_take_one_thread_each_and_leave_the_count_as_it_was(monkeypatch):
-    counts, tables = [], cpu_backend.Tables
-    monkeypatch.setattr(
-        cpu_backend, "Tables", lambda x: counts.append(torch.get_num_threads()) or tables(x)
-    )
-    with torch.inference_mode():
-        inputs = many_heads()
-        del inputs["d_out"]
-        assert attention(**inputs, backend="cpu", return_stats=True)[1].pairs.shape == (2, 8)
-    assert counts == [1] * 8
+def assert_two_threads_here_and_in_a_new_thread():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(torch.get_num_threads).result() == torch.get_num_threads() == 2
 
 
+def test_one_head_is_shared_by_workers_that_take_one_thread_each(monkeypatch):
+    counts, both, forward = {}, threading.Barrier(2, timeout=60), cpu_backend.tiles_forward
+
+    def counted(*arguments):
+        if threading.get_ident() not in counts and len(counts) < 2:
+            counts[threading.get_ident()] = torch.get_num_threads()
+            both.wait()
+        return forward(*arguments)
+
+    monkeypatch.setattr(cpu_backend, "tiles_forward", counted)
+    with torch.inference_mode():
+        inputs = make_inputs(200, heads=1)
+        del inputs["d_out"]
+        attention(**inputs, backend="cpu")
+    assert list(counts.values()) == [1, 1]
+    assert_two_threads_here_and_in_a_new_thread()
+
+
+@pytest.mark.parametrize(
+    "failing", ["tiles_forward", "merge"], ids=["in a worker", "in the caller"]
+)
+def test_an_error_is_raised_and_leaves_the_thread_count_as_it_was(failing, monkeypatch):
+    monkeypatch.setattr(cpu_backend, failing, mock.Mock(side_effect=MemoryError))
+    with pytest.raises(MemoryError):
+        run(many_heads(), backend="cpu")
+    assert_two_threads_here_and_in_a_new_thread()
+
+
 def check_ring():
     inputs = many_heads(rate=2)
-    with mock.patch.multiple(cpu_backend, _TOKENS_TILED=0, _QUERIES_APART=1):
+    with mock.patch.object(cpu_backend, "_TOKENS_TILED", 0):
         assert_matches(run(shard(inputs), ring_attention, backend="cpu"), shard(exact(inputs)))
 
 

@@ -12,7 +12,7 @@ from .cases import DECAYS, WINDOWS, assert_matches, exact, make_inputs
 
 def step(inputs, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(cpu_backend, "schedule")  # the path under test needs none
+        patch.delattr(cpu_backend, "Tables")  # the path under test needs none
         arguments = {name: x for name, x in inputs.items() if name != "d_out"}
         return {"out": attention(**arguments, **options)}
 

@@ -120,7 +120,7 @@ def test_pruning_within_a_window(backend):
     assert_matches(run(inputs, backend=backend, window=400), exact(inputs, window=400))
 
 
-def test_tall_and_short_steps_in_one_staircase():
+def test_far_and_near_queries_in_one_rectangle():
     inputs = decaying(4000, m=2000)
     inputs["rate"][..., ::2] = 0
     assert_matches(run(inputs, backend="cpu"), exact(inputs))
@@ -130,7 +130,7 @@ def test_tall_and_short_steps_in_one_staircase():
 
 @pytest.mark.parametrize("rate", [1 / 16, 1 / 100, 1 / 256])
 @pytest.mark.parametrize(("m", "open_rows"), [(900, 0), (1024, 768), (2000, 768), (2000, 900)])
-def test_cpu_staircases_of_every_slope_miss_no_row(m, open_rows, rate):
+def test_cpu_tiles_miss_no_row_at_any_rate(m, open_rows, rate):
     inputs = make_inputs(m + 1024, m=m, heads=1, decay="alibi")
     inputs["rate"].fill_(rate)[..., m - open_rows :] = 0
     assert dropped_mass(inputs, backend="cpu").abs().max() <= 1e-5
