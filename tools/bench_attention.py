@@ -26,6 +26,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "kernels"))
 from attention_steps import Steps
 
 from decay_attention import attention
+from decay_attention.block import for_heads
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
@@ -35,6 +36,8 @@ TOLERANCE = 1e-5
 DECODING_TARGETS = {"qdecay": 3, "alibi": 8}  # at 64K on the CPU, with no grouped heads
 Options = argparse.Namespace
 Rows = Iterator[list[str]]
+# What is timed, by workload and by who computes it: a function and its inputs.
+Sides = dict[tuple[str, str], tuple[Callable[..., Tensor], dict[str, Tensor]]]
 
 
 def inputs_of(options: Options, name: str, n: int, heads: int | None = None) -> dict[str, Tensor]:
@@ -45,7 +48,8 @@ def step(function: Callable[..., Tensor], inputs: dict[str, Tensor]) -> list[Ten
     """One forward and backward pass. v, being random, also serves as the output's gradient."""
     out = function(**inputs)
     leaves = [x for x in inputs.values() if x.requires_grad]
-    return [out.detach(), *torch.autograd.grad(out, leaves, inputs["v"].detach())]
+    d_out = for_heads(inputs["v"].detach(), out.shape[1])
+    return [out.detach(), *torch.autograd.grad(out, leaves, d_out)]
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -62,34 +66,44 @@ def seconds(work: Callable[[], object]) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def dense_sides(q: Tensor, heads: int) -> Sides:
+    """The peers that have no bias, on `heads` heads of random, contiguous inputs like `q`."""
+    inputs = workload("none", q.shape[2], heads, q.shape[3], q.dtype, q.device, batch=len(q))
+    return {("dense", name): (peer, inputs) for name, peer in dense_peers(q.device).items()}
+
+
+def best_times(sides: Sides, heads: int, rounds: int) -> dict[tuple[str, str], float]:
+    """Time the sides in turn. Return each one's best time, scaled to `heads` heads."""
+    best = dict.fromkeys(sides, math.inf)
+    for _ in range(rounds):
+        for side in list(best):
+            function, inputs = sides[side]
+            try:
+                taken = seconds(functools.partial(step, function, inputs))
+            except Exception as error:
+                if side[1] == "ours":
+                    raise
+                print(f"{side[1]} cannot run here: {error!r:.200}", file=sys.stderr)
+                del best[side]
+                continue
+            best[side] = min(best[side], taken * heads / inputs["q"].shape[1])
+    return best
+
+
 def race(
     options: Options, names: Iterable[str], n: int, tolerance: float, rounds: int
 ) -> Iterator[tuple[str, float, dict[str, float]]]:
     """Yield each workload, our best time, and the peers' best times for as many heads."""
-    ours = functools.partial(attention, tolerance=tolerance)
+    sides: Sides = {}
+    for name in names:
+        inputs = inputs_of(options, name, n)
+        sides[name, "ours"] = functools.partial(attention, tolerance=tolerance), inputs
+        if ON_GPU and not tolerance and name in options.flex:
+            sides[name, "flex"] = flex, inputs
     peer_heads = (
         options.heads if n <= options.length // 4 else min(options.peer_heads, options.heads)
     )
-    dense = inputs_of(options, "none", n, peer_heads)
-    sides = {("dense", name): (peer, dense) for name, peer in dense_peers(DEVICE).items()}
-    for name in names:
-        inputs = inputs_of(options, name, n)
-        sides[name, "ours"] = ours, inputs
-        if ON_GPU and not tolerance and name in options.flex:
-            sides[name, "flex"] = flex, inputs
-
-    best = dict.fromkeys(sides, math.inf)
-    for _ in range(rounds):
-        for side, (function, inputs) in list(sides.items()):
-            try:
-                taken = seconds(functools.partial(step, function, inputs))
-            except Exception as error:
-                if function is ours:
-                    raise
-                print(f"{side[1]} cannot run here: {error!r:.200}", file=sys.stderr)
-                del sides[side], best[side]
-                continue
-            best[side] = min(best[side], taken * options.heads / inputs["q"].shape[1])
+    best = best_times(dense_sides(inputs["q"], peer_heads) | sides, options.heads, rounds)
     for name in names:
         peers = {who: x for (kind, who), x in best.items() if kind in ("dense", name)}
         yield name, peers.pop("ours"), peers
@@ -98,7 +112,7 @@ def race(
 def check(options: Options) -> Rows:
     """The greatest error in the output or any gradient, relative to its greatest value."""
     yield ["workload", "length", "error", "limit"]
-    # Enough for Triton to group tokens, and for the CPU's threads to take whole heads.
+    # Enough for Triton to group tokens, and for the CPU backend to use tiles.
     n, heads = (8500, 2) if ON_GPU else (2100, options.heads)
     n = min(options.length, n)
     for name in WORKLOADS:

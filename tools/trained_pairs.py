@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from attention_peers import dense_peers
-from bench_attention import seconds, step
+from bench_attention import best_times, dense_sides
 from torch import Tensor
 
 from decay_attention import attention
@@ -36,21 +35,22 @@ def calls_of(model: Any, tokens: Tensor) -> list[tuple[dict[str, Any], Tensor]]:
 
 
 def speed_up(layers: list[dict[str, Any]]) -> str:
-    """Forward and backward. A dense peer takes the same time for any head, so few are timed."""
-    ours = 0.0
-    for arguments in layers:
+    """All layers' time, forward and backward, beside that of the best dense peer."""
+    q = layers[0]["q"]
+    heads = q.shape[1]
+    # A dense peer takes the same time for any head, so one for each thread is enough.
+    sides = dense_sides(q, min(heads, torch.get_num_threads()) if q.is_cpu else heads)
+    for index, arguments in enumerate(layers):
         tensors = {
             name: x.clone().requires_grad_(x.is_floating_point())
             for name, x in arguments.items()
             if isinstance(x, Tensor)
         }
         others = {name: x for name, x in arguments.items() if name not in tensors}
-        ours += seconds(functools.partial(step, functools.partial(attention, **others), tensors))
-    q = layers[0]["q"]
-    heads = min(q.shape[1], torch.get_num_threads()) if q.is_cpu else q.shape[1]
-    dense = {name: torch.randn_like(q[:, :heads]).requires_grad_() for name in "qkv"}
-    best = min(seconds(functools.partial(step, x, dense)) for x in dense_peers(q.device).values())
-    theirs = best * len(layers) * q.shape[1] / heads
+        sides[f"layer {index}", "ours"] = functools.partial(attention, **others), tensors
+    best = best_times(sides, heads, rounds=2)
+    ours = sum(taken for (_, who), taken in best.items() if who == "ours")
+    theirs = len(layers) * min(taken for (_, who), taken in best.items() if who != "ours")
     return f"{ours:.3g} s against {theirs:.3g} s: {theirs / ours:.1f}×"
 
 
