@@ -3,7 +3,7 @@
 Every rank then has the same causal work on every hop.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -91,16 +91,31 @@ def zigzag_cumsum(shard: Tensor, group: dist.ProcessGroup | None = None) -> Tens
     Differentiable. Floating input is summed in float64, as a clock must be.
     """
     shard = shard.double() if shard.is_floating_point() else shard.long()
+    return _scanned(shard, group, torch.cumsum, torch.add)
+
+
+def zigzag_cummax(shard: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+    """Return this rank's shard of the whole sequence's running maximum, for values of 0 or more."""
+    return _scanned(shard, group, lambda x, dim: x.cummax(dim).values, torch.maximum)
+
+
+def _scanned(
+    shard: Tensor,
+    group: dist.ProcessGroup | None,
+    scan: Callable[[Tensor, int], Tensor],
+    join: Callable[[Tensor, Tensor], Tensor],
+) -> Tensor:
+    """Scan each chunk, and join it with the scan of all the chunks before it."""
     if dist.get_world_size(group) == 1:
-        return shard.cumsum(-1)
+        return scan(shard, -1)
     if shard.shape[-1] % 2:
         raise ValueError(f"a zigzag shard has an even length; got {shard.shape[-1]}")
-    within = shard.unflatten(-1, (2, -1)).cumsum(-1)
+    within = scan(shard.unflatten(-1, (2, -1)), -1)
     totals = _AllGather.apply(within[..., -1], group)  # [size, ..., 2]
     in_order = torch.cat([totals[..., 0], totals[..., 1].flip(0)])
-    before = torch.cat([torch.zeros_like(in_order[:1]), in_order[:-1].cumsum(0)])
+    before = torch.cat([torch.zeros_like(in_order[:1]), scan(in_order[:-1], 0)])
     rank = dist.get_rank(group)
-    return (within + torch.stack([before[rank], before[-1 - rank]], -1)[..., None]).flatten(-2)
+    return join(within, torch.stack([before[rank], before[-1 - rank]], -1)[..., None]).flatten(-2)
 
 
 def zigzag_before(

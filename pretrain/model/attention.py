@@ -19,7 +19,7 @@ from decay_attention.block import for_heads
 from decay_attention.boundaries import Boundaries
 from decay_attention.interface import attend
 from decay_attention.operators import Attended
-from decay_attention.zigzag import zigzag_before, zigzag_cumsum, zigzag_positions
+from decay_attention.zigzag import zigzag_before, zigzag_cummax, zigzag_cumsum
 from pretrain.config.training import AttentionConfig
 
 from .architecture import Architecture, UserClasses
@@ -177,16 +177,14 @@ class ParallelAttention(nn.Module):
         self.counters.pairs[self.layer] += result.pairs.sum()
         if self.counters.watch_gates:
             self.counters.add_gates(self.encoding, encoded, packing.has_next)
-        return self._with_losses(result.out, prepared, clock, packing)
+        return self._with_losses(result.out, prepared, packing)
 
-    def _with_losses(
-        self, out: Tensor, prepared: Prepared, clock: Tensor | None, packing: Packing
-    ) -> Tensor:
+    def _with_losses(self, out: Tensor, prepared: Prepared, packing: Packing) -> Tensor:
         if (weights := packing.weights) is None:
             return out
         losses = {"encoding_loss": prepared.encoding_loss}
         if prepared.penalised_rate is not None and self.trained_length:
-            nats = self._nats_per_token(prepared.penalised_rate, prepared.encoded, clock)
+            nats = prepared.penalised_rate * self._mean_step(prepared.encoded, packing.positions)
             losses["reach_penalty"] = weights.reach_penalty * reach_penalty(
                 nats, self.trained_length
             )
@@ -197,17 +195,17 @@ class ParallelAttention(nn.Module):
                 out = with_loss(out, total, weights.scale)
         return out
 
-    def _nats_per_token(self, rate: Tensor, encoded: Encoded, clock: Tensor | None) -> Tensor:
-        """A query's rate, times the mean of exposure × tick over its sequence so far."""
-        if encoded.exposure is not None:
-            exposure = for_heads(encoded.exposure, rate.shape[1])
-            steps = exposure if encoded.tick is None else exposure * encoded.tick
-            clock = zigzag_cumsum(steps, self.ring)
-        if clock is None:
-            return rate
-        rank, size = self.ring.rank(), self.ring.size()
-        seen = zigzag_positions(rate.shape[2] * size, rank, size, rate.device) + 1
-        return rate * (clock / seen).float()
+    @torch.no_grad()
+    def _mean_step(self, encoded: Encoded, positions: Tensor) -> Tensor | float:
+        """The mean of exposure × tick over each query's document so far."""
+        heads = encoded.q.shape[1]
+        factors = [for_heads(x, heads) for x in (encoded.exposure, encoded.tick) if x is not None]
+        if not factors:
+            return 1.0
+        steps, positions = functools.reduce(torch.mul, factors), positions[:, None]
+        total = zigzag_cumsum(steps, self.ring)
+        at_start = zigzag_cummax((total - steps).where(positions == 0, 0), self.ring)
+        return ((total - at_start) / (positions + 1)).float()
 
     def _scaled_queries(
         self, scale: LengthScale, encoded: Encoded, inputs: Inputs, packing: Packing

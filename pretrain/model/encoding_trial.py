@@ -18,7 +18,7 @@ from .user_code import describe_failure
 def try_parts(config: Config, sizes: Architecture, custom: UserClasses) -> list[bool]:
     """Run each layer's as the last tensor-parallel rank would. Return which layers have a decay."""
     train, ranks = config.train, config.parallel.tensor
-    dtype, decays, has_gates, learns_decay = getattr(torch, train.dtype), [], False, False
+    dtype, decays, has_gates, learns_rate = getattr(torch, train.dtype), [], False, False
 
     def tried(key: str, layer: int) -> Results:
         nonlocal has_gates
@@ -37,17 +37,16 @@ def try_parts(config: Config, sizes: Architecture, custom: UserClasses) -> list[
             with _blaming(config, "local_mixing"):
                 tried("local_mixing", layer)
         with _blaming(config, "encoding"):
-            results = tried("encoding", layer)
-        gates = [results[name] for name in ("rate", "exposure", "tick")]
-        decays.append(gates[0] is not None)
-        learns_decay |= any(x is not None and x.requires_grad for x in gates)
+            rate = tried("encoding", layer)["rate"]
+        decays.append(rate is not None)
+        learns_rate |= rate is not None and rate.requires_grad
     if train.only_gates and not has_gates:
         raise UserError(
             f"train.only_gates: {sizes.encoding_label} has no parameters; choose a gated encoding"
         )
-    if train.reach_penalty and not learns_decay:
+    if train.reach_penalty and not learns_rate:
         raise UserError(
-            f"train.reach_penalty: {sizes.encoding_label} has no learned decay to penalise; set it "
+            f"train.reach_penalty: {sizes.encoding_label} has no learned rate to penalise; set it "
             "to 0, or choose an encoding such as alibi+qdecay"
         )
     return decays

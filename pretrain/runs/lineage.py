@@ -84,6 +84,8 @@ def inherited_model(config: Config, stated: dict[str, Any]) -> dict[str, Any]:
             )
     if split_class(new)[1] != before.architecture.encoding:
         model = {k: v for k, v in model.items() if not k.startswith("model.encoding_options.")}
+    if stated.get("model.local_mixing") == "none":  # `check_parent` then says what is wrong
+        model = {k: v for k, v in model.items() if not k.startswith("model.local_mixing_options.")}
     model.pop("model.trained_length", None)  # this run may train longer: see `continued_from`
     pattern = stated.get("model.layer_encodings", model.get("model.layer_encodings"))
     same_class = split_class(old)[0] and split_class(new)[1] == before.architecture.encoding

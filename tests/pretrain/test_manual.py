@@ -95,6 +95,7 @@ def test_every_command_that_needs_only_this_machine_runs(texts, tmp_path, monkey
     documents = (json.dumps({"text": source[300 * n :][:1500]}) + "\n" for n in range(600))
     Path("my_texts/all.jsonl").write_text("".join(documents))
     Path("slopes.py").write_text(example("architecture.md", "python"))
+    Path("shift.py").write_text(example("encodings.md", "python"))
     Path("rooms.py").write_text(example("evaluation.md", "python"))
 
     pages = [page for page in PAGES if page != TUTORIAL]  # whose commands build on its sweeps

@@ -15,7 +15,7 @@ from pretrain.planning.plan import make_plan
 from pretrain.planning.sizes import pipeline_stages
 from pretrain.planning.traffic import sent_by
 from pretrain.runs.loading import load_config
-from tests.pretrain.small_runs import HYBRID, USER_ENCODING
+from tests.pretrain.small_runs import HYBRID, PENALTY, USER_ENCODING, USER_MIXING
 from tests.ranks import on_ranks
 from tests.test_docs import ROOT
 
@@ -61,6 +61,17 @@ def test_a_hybrid_takes_a_backend_for_each_kind_of_layer():
     assert found | {"code": 0, "host_reads": 0, "backend": "triton+varlen"} == found
 
 
+def test_mixing_and_the_penalty_read_nothing_on_the_host_and_mixing_is_one_exchange_each_way():
+    cases = [("alibi+qdecay", "none"), ("alibi+qdecay", "kv_shift"), ("alibi+qdecay", "conv")]
+    cases += [("fox+qdecay", USER_MIXING), ("rope+gape", "kv_shift")]
+    keys = f"{RING} {' '.join(PENALTY)}"
+    results = rehearsed(*(f"{keys} model.encoding={x} model.local_mixing={y}" for x, y in cases))
+    for case, found in zip(cases, results, strict=True):
+        assert found | {"code": 0, "host_reads": 0, "backend": "triton"} == found, case
+    plain, *mixed = (found["collectives"] for found in results[:3])
+    assert mixed == [plain + 2] * 2
+
+
 def test_other_layouts_send_what_the_plan_says():
     layouts = [
         "parallel.data=1",
@@ -68,6 +79,7 @@ def test_other_layouts_send_what_the_plan_says():
         "parallel.tensor=2 parallel.context=4 train.recompute=true",
         "parallel.context=4 train.recompute=keep_attention model.encoding=rope+gape",
         "parallel.pipeline=2 model.layers=2 train.micro_batch=2",
+        "parallel.context=4 train.recompute=true model.local_mixing=conv",
     ]
     hybrid = f"{' '.join(HYBRID)} model.layers=2 train.seq_len=2048"
     layouts += [

@@ -13,7 +13,7 @@ class Pass(NamedTuple):
     logits: torch.Tensor  # [tokens, vocabulary]
     states: list  # after 0, 1, ... layers
     attention: list  # each layer's [heads, tokens, tokens]
-    gates: list  # each layer's rate and exposure × tick, as [heads, tokens]
+    gates: list  # each layer's penalised rate, and exposure × tick, as [heads, tokens]
 
 
 def frequencies(base, d):
@@ -75,8 +75,8 @@ def forward(model, tokens, change=None, rate_factor=1, gate_floor=0, divisors=No
         scores = (q_turned @ k_turned.conj().mT).real / math.sqrt(d)
         distance = position[:, None] - position
         visible = (distance >= 0) & (distance < window)
-        rate, exposure, tick = decay(encoding, w, h, q, k, gate_floor)
-        gates.append((rate, exposure * tick))
+        rate, exposure, tick, penalised = decay(encoding, w, h, q, k, gate_floor)
+        gates.append((penalised, exposure * tick))
         rate, clock = rate * rate_factor, tick.cumsum(1)
         if "qdecay" in encoding and getattr(config, "cutoff", 0) and not gate_floor:
             seen, length = position + 1, config.trained_length
@@ -128,7 +128,7 @@ def length_scale(config, fading, visible, distance):
 
 
 def decay(encoding, w, h, q, k, gate_floor):
-    """The rate, the exposure and the tick, each as [heads, tokens]."""
+    """The rate, the exposure, the tick, and the rate as penalised; each [heads, tokens]."""
     heads, n = q.shape[:2]
 
     def gate(name, x):
@@ -144,10 +144,12 @@ def decay(encoding, w, h, q, k, gate_floor):
         rate += 1
         tick = -logsigmoid(gate("decay." * encoding.count("+") + "forget", h))
     if "qdecay" in encoding:
-        rate = rate * (1 + gate("gate", h)).relu().clamp(min=gate_floor)
+        linear = rate * (1 + gate("gate", h))
+        rate = torch.maximum(linear, rate * gate_floor)
+        return rate, exposure, tick, linear + (rate - linear).detach()
     if "gape" in encoding:
         rate = (
             softplus(w["self_attn.encoding.strength"])[:, None] * softplus(gate("gate", q)) / SPAN
         )
         exposure = 1 - gate("landmark", k).sigmoid()
-    return rate, exposure, tick
+    return rate, exposure, tick, rate

@@ -5,7 +5,7 @@ import pytest
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
 from pretrain.doctor.checks import examine
 from pretrain.runs.loading import load_config
-from tests.pretrain.small_runs import USER_ENCODING
+from tests.pretrain.small_runs import USER_ENCODING, USER_MIXING
 from tests.test_docs import example
 
 TEMPLATE = """
@@ -44,6 +44,25 @@ def failures(encoding):
 @pytest.mark.parametrize("encoding", [*BUILTIN_ENCODINGS, pytest.param(USER_ENCODING, id="user")])
 def test_a_sound_encoding_passes(encoding):
     assert not failures(encoding)
+
+
+@pytest.mark.parametrize(
+    ("mixing", "broken"),
+    [
+        ("kv_shift", set()),
+        ("conv", set()),
+        pytest.param(USER_MIXING, set(), id="user"),
+        ("{}/shift.py:KeyShift", set()),
+        ("{}/rolled.py:KeyShift", {"causality", *BY_TOKEN}),
+    ],
+)
+def test_local_mixing_is_held_to_the_same_rules(tmp_path, mixing, broken):
+    manuals = example("encodings.md", "python")
+    (tmp_path / "shift.py").write_text(manuals)
+    (tmp_path / "rolled.py").write_text(manuals.replace("k.back(1)", "k.now.roll(1, 2)"))
+    config = load_config("tiny", [f"model.local_mixing={mixing.format(tmp_path)}"])
+    levels = {x.text.partition(":")[0]: x.level for x in examine(config, "encoding")}
+    assert {name for name in ALL if levels[f"local mixing, {name}"] != "ok"} == broken
 
 
 def test_the_manuals_encoding_passes(tmp_path):

@@ -52,7 +52,7 @@ def loss_of(model, config):
     """Of the run's first batch, one document at a time."""
     spec, total, count = preflight(config), 0, 0
     batch = pack([spec.mix.read(n) for n in spec.phase.sequences(1)], config.train.seq_len)
-    for tokens, targets, docs, _ in zip(*batch, strict=True):
+    for tokens, targets, docs, *_ in zip(*batch, strict=True):
         for own in (docs == doc for doc in docs.unique()):
             logits = model(tokens[own][None]).logits[0]
             total += torch.nn.functional.cross_entropy(logits, targets[own], reduction="sum")

@@ -126,9 +126,10 @@ def traced_metrics(config):
     return metrics_of(config)
 
 
-def test_whole_layers_match_eager_under_tensor_parallelism_and_recompute(data, tmp_path):
-    keys = ["model.encoding=fox+qdecay", "parallel.tensor=2", "train.recompute=keep_attention"]
-    keys += ["validation.sequences=0"]
+@pytest.mark.parametrize("split", ["tensor", "context"])
+def test_whole_layers_match_eager_when_split_and_recomputed(data, tmp_path, split):
+    keys = ["model.encoding=fox+qdecay", f"parallel.{split}=2", "train.recompute=keep_attention"]
+    keys += ["validation.sequences=0", "model.local_mixing=conv", "train.reach_penalty=0.3"]
     runs = [
         small_config(data, tmp_path / x, *keys, f"train.compile={x}") for x in ("layers", "false")
     ]

@@ -216,7 +216,7 @@ def test_a_mix_reports_each_sources_context_and_loss_and_each_gate(data, tmp_pat
     spec, model = preflight(config), load_model(str(config.run_dir))[0].cpu()
 
     def documents(windows):
-        for tokens, targets, docs, _ in zip(*pack(windows, 160), strict=True):
+        for tokens, targets, docs, *_ in zip(*pack(windows, 160), strict=True):
             for doc in docs[targets >= 0].unique():
                 own = (docs == doc) & (targets >= 0)
                 yield tokens[own][None], targets[own]

@@ -21,7 +21,13 @@ from tests.pretrain.attempts import KEYS, attempt
 from tests.pretrain.decoding import formulas
 from tests.pretrain.decoding.tiny import PROMPTS, assert_close, build
 from tests.pretrain.hf.test_import import loss_of, saved
-from tests.pretrain.small_runs import SMALL, USER_ENCODING, assert_same_curve, small_config
+from tests.pretrain.small_runs import (
+    SMALL,
+    USER_ENCODING,
+    USER_MIXING,
+    assert_same_curve,
+    small_config,
+)
 
 OWN_ROPE = """
 from pretrain.model.builtin_encodings import Rope
@@ -89,7 +95,8 @@ def test_a_retrofit_learns_with_the_defaults(texts, tmp_path):
         ("model.rope.base=100", "model.rope.base was 1000000.0 and is 100.0"),
         ("model.encoding={}/own.py:Default", "Rope(site, **site.rope)"),
         ("model.encoding={}/own.py:Offered", None),
-        ("model.encoding=rope+qdecay", None),
+        ("model.encoding=rope+qdecay model.local_mixing=conv", None),
+        (f"model.local_mixing={USER_MIXING}", "have your local mixing start as the identity"),
         ("model.encoding=rope+fox+qdecay train.dtype=bfloat16", None),
     ],
 )
@@ -107,10 +114,35 @@ def test_a_change_of_the_parents_logits_is_said(data, imported, tmp_path, keys, 
     assert remedy in log
 
 
+@pytest.mark.parametrize("mixing", ["kv_shift", "conv"])
+def test_added_mixing_starts_as_the_identity_learns_and_stays(data, imported, tmp_path, mixing):
+    keys = [f"model.local_mixing={mixing}", "train.only_gates=true", "train.global_batch=1"]
+    config = from_import(data, imported, tmp_path / "run", *keys)
+    assert "Warning" not in trained(config)
+    (row,) = read_metrics(config.run_dir)
+    assert row["loss"] == pytest.approx(loss_of(imported[0], config), abs=1e-5)
+    checkpoint = latest_checkpoint(config.run_dir)
+    added = [name for name in checkpoint.names() if ".local_mixing." in name]
+    assert added and all(checkpoint.read(name).any() for name in added)
+    model = load_model(str(config.run_dir))[0].cpu()
+    found = model(torch.tensor([PROMPTS[0]])).logits[0]
+    assert_close(found, formulas.forward(model, PROMPTS[0]).logits)
+
+    def child(*keys):
+        keys = [f"init_from={config.run_dir}", *keys]
+        return preflight(small_config(data, tmp_path / "child", *keys, sized=False))
+
+    assert child().architecture.local_mixing_options == {"identity": True}
+    with pytest.raises(UserError, match="identity was True and is False"):
+        child("model.local_mixing_options.identity=false")
+    with pytest.raises(UserError, match=f"model.local_mixing was {mixing} and is none"):
+        child("model.local_mixing=none")
+
+
 def test_a_scale_never_blocks_a_resume_and_a_ring_applies_it_as_the_export_does(data, tmp_path):
     """A checkpoint's probe is longer than these sequences, and the export is checked against it."""
     keys = [f"model.encoding={USER_ENCODING}", "model.layer_encodings=[Wobble,rope+qdecay]"]
-    keys += ["train.seq_len=16", "parallel.context=2"]
+    keys += ["train.seq_len=16", "parallel.context=2", f"model.local_mixing={USER_MIXING}"]
     trained(small_config(data, tmp_path / "plain", *keys, "model.length_scale=none"))
     trained(
         small_config(data, tmp_path / "run", *keys, "model.length_scale=none", "train.stop_after=1")
