@@ -40,6 +40,7 @@ def assemble(
     tokenizer: DocumentTokenizer,
     selection: Selection,
     made_from: dict[str, Any],
+    chat_template: str,
     workers: int,
 ) -> Manifest:
     """Fill `folder`. Shards that an interrupted call left there are kept."""
@@ -56,7 +57,7 @@ def assemble(
         jobs = [partial(_write_shard, x, folder, scratch, tasks, tokenizer) for x in shards]
         written = iter(run_jobs(jobs, workers, "write shards", sum(x.size for x in shards)))
         splits = {x.split: x.finish(folder, [next(written) for _ in x.shards]) for x in indexes}
-        stored_tokenizer = tokenizer.save(folder)
+        stored_tokenizer = tokenizer.save(folder, chat_template)
 
         skipped = Counter({outcome: n for outcome, n in counts.items() if outcome not in SPLITS})
         for task in tasks:
@@ -75,7 +76,7 @@ class _SplitIndex:
         self, split: str, scratch: Path, tasks: Sequence[TaskFile], tokenizer: DocumentTokenizer
     ) -> None:
         self.split, self._tokenizer, self.documents, self.tokens = split, tokenizer, 0, 0
-        self._tasks, self._has_flags = tasks, _has_flags(tasks)
+        self._tasks, self._has_flags = tasks, has_flags(tasks)
         self._rows, self._locations = scratch / f"{split}.index", scratch / f"{split}.locations"
         self.shards: list[_Shard] = []
         for path in (self._rows, self._locations):
@@ -128,7 +129,7 @@ class _SplitIndex:
         return Answers(count, targets, longest_text)
 
 
-def _has_flags(tasks: Sequence[TaskFile]) -> bool:
+def has_flags(tasks: Sequence[TaskFile]) -> bool:
     """If any document has answers, all are stored with flags."""
     return any(task.flags_at is not None for task in tasks)
 
@@ -194,7 +195,7 @@ def _documents(
     shard: _Shard, tasks: Sequence[TaskFile], tokenizer: DocumentTokenizer
 ) -> Iterator[tuple[int, bytes, bytes]]:
     """Each document's ordinal, ids and target flags as they are stored, with the added tokens."""
-    dtype, size, has_flags = tokenizer.dtype, tokenizer.dtype.itemsize, _has_flags(tasks)
+    dtype, size, is_flagged = tokenizer.dtype, tokenizer.dtype.itemsize, has_flags(tasks)
     prefix, eos = (np.array(x, dtype).tobytes() for x in (tokenizer.prefix_ids, tokenizer.eos_id))
     for number, locations in itertools.groupby(_locations(shard), lambda location: location[1]):
         task, first = tasks[number], sum(x.documents for x in tasks[:number])
@@ -202,7 +203,7 @@ def _documents(
             for ordinal, _, offset, length in locations:
                 file.seek(offset * size)
                 if task.flags_at is None:
-                    flags = b"\1" * (length + 1) if has_flags else b""
+                    flags = b"\1" * (length + 1) if is_flagged else b""
                 else:
                     flags_file.seek(task.flags_at + offset + ordinal - first)
                     flags = flags_file.read(length + 1).translate(_NEGATED)

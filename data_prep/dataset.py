@@ -88,14 +88,19 @@ class Dataset:
 
     def documents(self) -> Iterator[np.ndarray]:
         """The ids of each document of both splits in input order, without the added tokens."""
-        splits = (zip(self._indexes[x], itertools.repeat(self._indexes[x])) for x in SPLITS)
-        for row, index in heapq.merge(*splits, key=lambda entry: entry[0].ordinal):
-            yield self._text_ids(index, row)
+        return itertools.starmap(self._text_ids, self._rows())
+
+    def targets(self) -> Iterator[np.ndarray]:
+        """If `has_answers`: whether each id of `documents` is a target, and then its EOS."""
+        prefix = len(self.manifest.tokenizer.prefix_ids)
+        return (self._flags(index, row, prefix, row.length) for index, row in self._rows())
 
     def longest_first(self, split: str) -> Iterator[np.ndarray]:
-        """The ids of each document of a split, without the added tokens."""
+        """The ids of each document of a split that has no prompt, without the added tokens."""
         index = self._length_indexes[split]
-        return (self._text_ids(index, row) for row in index)
+        for row in index if self.answers(split).longest_text else ():
+            if not self.has_answers or self._flags(index, row, 0, row.length).all():
+                yield self._text_ids(index, row)
 
     def length(self, split: str, rank: int) -> int:
         """A document's tokens, the added ones included. The longest document has `rank` 0."""
@@ -126,6 +131,10 @@ class Dataset:
         if min_length <= 0 or count == 0 or min_length <= by_length.row(count - 1).length:
             return self._indexes[split], count
         return by_length, by_length.search("length", min_length, count, sign=-1)
+
+    def _rows(self) -> Iterator[tuple[Index, Row]]:
+        splits = (zip(itertools.repeat(self._indexes[x]), self._indexes[x]) for x in SPLITS)
+        return heapq.merge(*splits, key=lambda entry: entry[1].ordinal)
 
     def _text_ids(self, index: Index, row: Row) -> np.ndarray:
         prefix = len(self.manifest.tokenizer.prefix_ids)

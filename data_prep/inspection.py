@@ -1,7 +1,9 @@
 """What a prepared data set holds, for people and scripts."""
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -24,6 +26,7 @@ def counts(dataset: Dataset) -> dict[str, Any]:
             "tokens": split.tokens - added * split.documents,
             "stored_tokens": split.tokens,
             "shards": len(split.shards),
+            **_answer_counts(dataset, name),
         }
         for name, split in manifest.splits.items()
     }
@@ -63,11 +66,29 @@ def verify(dataset: Dataset) -> None:
 
 
 def decoded_documents(dataset: Dataset) -> Iterator[dict[str, Any]]:
-    """Each document's `text` and `tokens` in input order, without the special tokens we added."""
+    """Each document's `text` and `tokens` in input order, without the special tokens we added.
+
+    A data set with answers also gives `targets`, a 0 or 1 for each token, `eos_is_target`, and
+    `answers`, the text of each run of targets.
+    """
     tokenizer = Tokenizer.from_file(str(dataset.tokenizer_dir / "tokenizer.json"))
+    decode, targets = partial(tokenizer.decode, skip_special_tokens=False), dataset.targets()
     for ids in dataset.documents():
         tokens = ids.tolist()
-        yield {"text": tokenizer.decode(tokens, skip_special_tokens=False), "tokens": tokens}
+        document = {"text": decode(tokens), "tokens": tokens}
+        if dataset.has_answers:
+            flags = next(targets).tolist()
+            runs = itertools.groupby(
+                zip([*tokens, dataset.eos_id], flags, strict=True), itemgetter(1)
+            )
+            document["targets"], document["eos_is_target"] = [*map(int, flags[:-1])], flags[-1]
+            document["answers"] = [decode([id_ for id_, _ in run]) for flag, run in runs if flag]
+        yield document
+
+
+def _answer_counts(dataset: Dataset, split: str) -> dict[str, int]:
+    answers = dataset.answers(split)
+    return {"answers": answers.count, "targets": answers.targets} if dataset.has_answers else {}
 
 
 def _histogram(dataset: Dataset) -> list[dict[str, int]]:

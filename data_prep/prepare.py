@@ -12,8 +12,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from data_prep.assembly import assemble
+from data_prep.assembly import assemble, has_flags
 from data_prep.atomic import rename_into_place
+from data_prep.chat_template import ChatTemplate
 from data_prep.dataset import Dataset
 from data_prep.errors import DataError, explaining_full_disk
 from data_prep.inputs import InputFile, find_files
@@ -91,6 +92,10 @@ class Preparation:
     def tasks(self) -> list[TokenizeTask]:
         return plan_tasks(self.files, self.text_key)
 
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
+
     def is_prepared(self) -> bool:
         """Raises `DataError` if `out` holds a data set that was made from something else."""
         if not (self.out / MANIFEST).exists():
@@ -125,11 +130,14 @@ class Preparation:
             examples = {k: v for result in reversed(results) for k, v in result.examples.items()}
             for reason, example in examples.items():
                 print(f"The first record skipped as {reason}: {example}", file=sys.stderr)
-            folder = self.work / f"data-{self.recipe}{'-whole' if self._lossy else ''}"
+            made_from, template = dict(self.made_from), ""
+            if any(result.chat_template for result in results):
+                made_from["chat_template"], template = self._template.digest, self._template.source
+            kind = "-whole" * bool(self._lossy) + "-answers" * has_flags(results)
+            folder = self.work / f"data-{_hash(made_from)}{kind}"
             folder.mkdir(exist_ok=True)
-            manifest = assemble(
-                results, folder, self.tokenizer, self.selection, self.made_from, _workers(workers)
-            )
+            settings = (self.tokenizer, self.selection, made_from, template)
+            manifest = assemble(results, folder, *settings, _workers(workers))
             if not manifest.splits["train"].documents:
                 shutil.rmtree(self.work)
                 raise self._no_text(manifest)
@@ -182,8 +190,12 @@ class Preparation:
             ends.append("every stream")
         return self.work / f"task-{_hash((files, ends, len(task.parts), settings))}"
 
-    def _is_done(self, result: Path) -> bool:
-        return result.exists() and (self.skip_bad or not TaskFile(result).examples)
+    def _is_done(self, path: Path) -> bool:
+        if not path.exists():
+            return False
+        result = TaskFile(path)
+        is_stale = result.chat_template and result.chat_template != self._template.digest
+        return not is_stale and (self.skip_bad or not result.examples)
 
     def _no_text(self, manifest: Manifest) -> DataError:
         where = self.files[0].name if len(self.files) == 1 else f"the {len(self.files):,} inputs"
@@ -215,7 +227,10 @@ class Preparation:
 
     def _check_same(self, situation: str) -> None:
         before = Manifest.load(self.out).made_from
-        if changed := [key for key, value in self.made_from.items() if before.get(key) != value]:
+        now = dict(self.made_from)
+        if "chat_template" in before:
+            now["chat_template"] = self._template.digest
+        if changed := [key for key, value in now.items() if before.get(key) != value]:
             raise DataError(
                 f"{situation}, which differs in its {', '.join(changed)}. "
                 "Choose another folder, or delete that one."

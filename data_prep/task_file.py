@@ -13,13 +13,15 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from data_prep.atomic import atomic_file
+from data_prep.chat_template import ChatTemplate
 from data_prep.errors import DataError
 from data_prep.pool import ProgressCallback
-from data_prep.readers import Bad, locate
+from data_prep.readers import Bad, Chat, locate
 from data_prep.tasks import TokenizeTask, read_task
 from data_prep.tokenizer import DocumentTokenizer
 from data_prep.tokenizing import Document, tokenize
@@ -40,6 +42,7 @@ def run_task(
 ) -> None:
     skipped: Counter[str] = Counter()
     examples: dict[str, str] = {}
+    template, summary = ChatTemplate(tokenizer), dict[str, Any](chat_template="")
 
     def skip(record: Bad, name: str) -> None:
         if not skip_bad:
@@ -49,8 +52,12 @@ def run_task(
 
     def documents() -> Iterator[Document]:
         for stream, record in records:
+            chat = None
+            if isinstance(record, Chat):
+                chat, summary["chat_template"] = record, template.digest
+                record = template.pieces(chat, stream.name)
             if not isinstance(record, Bad):
-                yield Document(stream.name, record)
+                yield Document(stream.name, record, chat)
             elif not skip_bad:
                 skip(locate(record, stream), stream.name)
             else:
@@ -81,7 +88,7 @@ def run_task(
                 flags.seek(flag_count)
                 flags.write((~is_target).tobytes())
             flag_count += len(ids) + 1
-        summary = {"rows_at": file.tell(), "documents": rows.tell() // ROW.itemsize}
+        summary |= {"rows_at": file.tell(), "documents": rows.tell() // ROW.itemsize}
         if flags.tell():
             summary["flags_at"] = file.tell() + rows.tell()
             flags.truncate(flag_count)
@@ -93,7 +100,8 @@ def run_task(
 
 
 def _content_hash(document: Document, stored: bytes) -> bytes:
-    content = document.content
+    """A chat is hashed before its template, so that its split depends on no tokenizer."""
+    content = document.chat.to_json() if document.chat else document.content
     if isinstance(content, list):
         content = json.dumps(content)
     return hashlib.sha256(content.encode() if isinstance(content, str) else stored).digest()[:16]
@@ -110,6 +118,10 @@ class TaskFile:
         self.documents: int = summary["documents"]
         self.skipped: dict[str, int] = summary["skipped"]
         self.examples: dict[str, str] = summary["examples"]  # one bad record of each reason
+        # The digest of the template that wrote its chats, if it has any. A release that knew no
+        # chats does not say, and skipped them as `no_text`.
+        unknown = "unknown" if "no_text" in self.skipped else ""
+        self.chat_template: str = summary.get("chat_template", unknown)
         self.flags_at: int | None = summary.get("flags_at")
         self._rows_at: int = summary["rows_at"]
 

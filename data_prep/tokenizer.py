@@ -12,7 +12,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from data_prep.atomic import atomic_file
 from data_prep.long_text import LONG_TEXT, encode_in_pieces, encode_with_offsets
 from data_prep.manifest import TOKENIZER_FOLDER, StoredFile, TokenizerInfo, token_dtype
+from data_prep.model_files import ModelFiles
 
+CHAT_TEMPLATE = "chat_template.jinja"
 END_OF_TEXT = "<|endoftext|>"
 USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[eos]", "<eod>", "[sep]")
 _DECIDE_THE_IDS = ("model", "added_tokens", "normalizer", "pre_tokenizer")
@@ -23,6 +25,9 @@ class DocumentTokenizer:
 
     def __init__(self, backend: Tokenizer, special: dict[str, str]) -> None:
         self.backend = backend
+        # A chat template is among these files, and may name any of these tokens.
+        self.origin: ModelFiles | None = None
+        self.roles = {role: token for role, token in special.items() if isinstance(token, str)}
         backend.no_truncation()
         backend.no_padding()
         if getattr(backend.model, "dropout", None):  # it would make every run's ids differ
@@ -99,9 +104,10 @@ class DocumentTokenizer:
         settings = json.dumps(config, indent=2) + "\n"
         return {"tokenizer.json": self.backend.to_str(), "tokenizer_config.json": settings}
 
-    def save(self, dataset: Path) -> TokenizerInfo:
+    def save(self, dataset: Path, chat_template: str = "") -> TokenizerInfo:
         (dataset / TOKENIZER_FOLDER).mkdir(exist_ok=True)
-        files = {f"{TOKENIZER_FOLDER}/{name}": content for name, content in self.files().items()}
+        files = self.files() | ({CHAT_TEMPLATE: chat_template} if chat_template else {})
+        files = {f"{TOKENIZER_FOLDER}/{name}": content for name, content in files.items()}
         for name, content in files.items():
             with atomic_file(dataset / name, dataset.parent) as file:
                 file.write(content.encode())

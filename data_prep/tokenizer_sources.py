@@ -39,6 +39,7 @@ def load_tokenizer(name: str) -> DocumentTokenizer:
 def tokenizer_of(files: ModelFiles) -> DocumentTokenizer:
     path, settings = files.file(_JSON) or files.file(_SENTENCEPIECE), _settings(files)
     if path and (tokenizer := _load(path, settings or {})):
+        tokenizer.origin = files
         return tokenizer
     if settings is None:
         raise _unloadable(files.name, f"it has no {_JSON}, and no SentencePiece {_SENTENCEPIECE}")
@@ -177,7 +178,9 @@ def _from_transformers(files: ModelFiles) -> DocumentTokenizer:
     if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
         raise _unloadable(name, "it has no vocabulary")
     backend.encode_special_tokens = loaded.split_special_tokens
-    return DocumentTokenizer(backend, loaded.special_tokens_map)
+    tokenizer = DocumentTokenizer(backend, loaded.special_tokens_map)
+    tokenizer.origin = files
+    return tokenizer
 
 
 def _unloadable(name: str, reason: str) -> DataError:

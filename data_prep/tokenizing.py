@@ -9,7 +9,7 @@ import numpy as np
 
 from data_prep.errors import DataError
 from data_prep.long_text import LONGEST_PIECE, UnsplittableError
-from data_prep.readers import Bad, Pieces
+from data_prep.readers import Bad, Chat, Pieces
 from data_prep.tokenizer import DocumentTokenizer
 
 BATCH_CHARACTERS = 1 << 18
@@ -19,6 +19,7 @@ BATCH_DOCUMENTS = 1024
 class Document(NamedTuple):
     file: str
     content: str | Pieces | np.ndarray  # an array holds the ids of an input that is tokenized
+    chat: Chat | None = None  # the one that the pieces were written from
 
     @property
     def text(self) -> str:
@@ -71,7 +72,7 @@ def _encode(tokenizer: DocumentTokenizer, batch: list[Document]) -> Batch:
     texts = [document.content for document in batch if isinstance(document.content, str)]
     try:
         plain = map(Tokens, tokenizer.encode(texts))
-        answered = iter([_encode_answers(tokenizer, x) for _, x in batch if isinstance(x, list)])
+        answered = iter([_encode_answers(tokenizer, x) for _, x, _ in batch if isinstance(x, list)])
     except Exception as error:  # tokenizers raises nothing narrower
         if len(batch) > 1:  # to find the document at fault
             return [pair for document in batch for pair in _encode(tokenizer, [document])]

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from data_prep.atomic import atomic_file
 from data_prep.errors import DataError
 from data_prep.inputs import find_files
-from data_prep.readers import Bad, locate
+from data_prep.readers import Bad, Chat, Pieces, locate
 from data_prep.tasks import TokenizeTask, plan_tasks, read_task
 from data_prep.tokenizer import END_OF_TEXT, DocumentTokenizer
 
@@ -55,6 +55,12 @@ def train_tokenizer(
     return tokenizer
 
 
+def _text(record: str | Pieces | Chat) -> str:
+    if isinstance(record, Chat):
+        return "\n".join(message["content"] for message in record.messages)
+    return record if isinstance(record, str) else "".join(text for text, _ in record)
+
+
 class _Sample:
     """Text from the start of each task, in proportion to its size. Unused quota rolls over."""
 
@@ -72,8 +78,8 @@ class _Sample:
                 room = self._limit * passed // total - self.characters
                 if room <= 0:
                     break
-                if isinstance(record, str):
-                    text = record[:room]
+                if isinstance(record, str | list | Chat):
+                    text = _text(record)[:room]
                     self.characters += len(text)
                     yield from (
                         text[n : n + _PIECE_CHARACTERS]

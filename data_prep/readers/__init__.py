@@ -1,6 +1,6 @@
-"""Read an input file as records. Each is a text, an array of token ids, or a bad record."""
+"""Read an input file as records. Each is a text, a chat, token ids, or a bad record."""
 
 from .formats import locate, max_parts, read_records
-from .records import Bad, InputStream, Pieces, Record
+from .records import Bad, Chat, InputStream, Pieces, Record
 
-__all__ = ["Bad", "InputStream", "Pieces", "Record", "locate", "max_parts", "read_records"]
+__all__ = ["Bad", "Chat", "InputStream", "Pieces", "Record", "locate", "max_parts", "read_records"]

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from data_prep.folders import is_junk
 
 from . import records
-from .records import Bad, BadFileError, InputStream, Record, over_limit
+from .records import Bad, BadFileError, Chat, InputStream, Record, over_limit
 from .streams import COMPRESSED_SUFFIXES, open_bytes
 
 _MAX_IN_MEMORY = 1 << 22  # bytes; a larger member is copied to a temporary file
@@ -33,7 +33,7 @@ def read_tar(
                 sample = [_spool(*member, stream.text_key, spooled) for member in members]
                 for member in _text_members(sample, stream.text_key):
                     for x in [over_limit()] if _is_too_long(member) else read(member):
-                        yield x._replace(member=member.name) if isinstance(x, Bad) else x
+                        yield x._replace(member=member.name) if isinstance(x, Bad | Chat) else x
                 spooled.close()
         except tarfile.TarError as error:
             problem = f"the archive is cut off or damaged ({error}). Copy or download it again."

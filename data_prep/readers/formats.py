@@ -11,11 +11,12 @@ from pathlib import PurePath
 from data_prep.plain_text import as_text
 
 from .archives import read_tar
+from .chats import content_of
 from .columnar import read_arrow, read_parquet, row_groups
 from .json_lines import NOT_BLANK, lines_before, parse, read_json_lines
 from .json_values import read_json_values
 from .megatron import index_of, read_megatron
-from .records import Bad, BadFileError, InputStream, Record, text_of
+from .records import Bad, BadFileError, InputStream, Record
 from .streams import COMPRESSED_SUFFIXES, decompressor, open_bytes, read_lines, read_whole
 from .tables import read_table
 
@@ -134,4 +135,4 @@ def _looks_like_json_lines(stream: InputStream) -> bool:
         with contextlib.suppress(ValueError, RecursionError):
             if line.startswith("{"):
                 found[number] = parse(line)
-    return len(found) > 1 or isinstance(text_of(found.get(0), stream.text_key, 1), str)
+    return len(found) > 1 or not isinstance(content_of(found.get(0), stream.text_key, 1), Bad)

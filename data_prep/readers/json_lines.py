@@ -9,20 +9,21 @@ from typing import Any, BinaryIO
 
 import orjson
 
-from .records import Bad, InputStream, text_of
+from .chats import content_of
+from .records import Bad, InputStream, Record
 from .streams import CHUNK, check_text, read_lines
 
 NOT_BLANK = re.compile(r"[^\s\ufeff]")  # files joined with `cat` have BOMs in the middle
 
 
-def read_json_lines(stream: InputStream) -> Iterator[str | Bad]:
+def read_json_lines(stream: InputStream) -> Iterator[Record]:
     """Line numbers count from the start of the part. Add `lines_before` for the file's."""
     for number, line in enumerate(read_lines(_part_stream(stream)), 1):
         if bad := check_text(line, number):
             yield bad
         elif NOT_BLANK.search(line):
             try:
-                yield text_of(parse(line), stream.text_key, number)
+                yield content_of(parse(line), stream.text_key, number)
             except (ValueError, RecursionError) as error:
                 yield broken_json(error, number)
 

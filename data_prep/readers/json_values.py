@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import records
+from .chats import content_of
 from .json_lines import NOT_BLANK, broken_json
-from .records import Bad, BadFileError, InputStream, over_limit, text_of
+from .records import BadFileError, InputStream, Record, over_limit
 from .streams import CHUNK, open_text
 
 _NEAR_THE_END = 16  # characters; an error this near the buffer's end may only be a cut-off token
 
 
-def read_json_values(stream: InputStream) -> Iterator[str | Bad]:
+def read_json_values(stream: InputStream) -> Iterator[Record]:
     scanner = _JsonScanner()
     with open_text(stream, lambda: scanner.line) as scanner.text:
         while first := scanner.peek():
@@ -51,9 +52,9 @@ class _JsonScanner:
             raise BadFileError(broken_json(error, self.line))
         self._position += 1
 
-    def record(self, text_key: str) -> str | Bad:
+    def record(self, text_key: str) -> Record:
         line = self.line
-        return text_of(self._value(), text_key, line)
+        return content_of(self._value(), text_key, line)
 
     def _value(self) -> Any:
         while True:

@@ -1,6 +1,7 @@
 """The types that all readers take and yield, and the lookup of a record's text field."""
 
 import itertools
+import json
 import re
 from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
@@ -9,6 +10,10 @@ import numpy as np
 
 MAX_RECORD = 1 << 26  # characters; a record is held in memory whole, several times over
 SURROGATE = re.compile("[\ud800-\udfff]")
+_NAME_A_FIELD = (
+    "Name the one that holds the text with --text-key. With no --text-key, `messages`, or `prompt` "
+    "and `completion`, are taken too."
+)
 
 
 class InputStream(NamedTuple):
@@ -40,6 +45,25 @@ class Bad(NamedTuple):
         return f"{', '.join(filter(None, place))}: {self.problem}"
 
 
+class Chat(NamedTuple):
+    """A conversation, which the tokenizer's chat template turns into `Pieces`."""
+
+    messages: list[dict[str, Any]]
+    answers: list[int]  # which of them are trained on
+    tools: Any
+    number: int  # the rest says where it is, as in `Bad`
+    unit: str
+    member: str = ""
+
+    def to_json(self) -> str:
+        """The same text from every file format."""
+        content = (self.messages, self.answers, self.tools)
+        return json.dumps(content, ensure_ascii=False, sort_keys=True, default=str)
+
+    def bad(self, problem: str) -> Bad:
+        return Bad("bad_chat", problem, self.number, self.unit, self.member)
+
+
 class BadFileError(Exception):
     """The rest of the file cannot be read. It counts as one bad record."""
 
@@ -48,7 +72,7 @@ class BadFileError(Exception):
 
 
 Pieces: TypeAlias = list[tuple[str, bool]]  # one document's texts, and whether each is an answer
-Record: TypeAlias = str | Pieces | np.ndarray | Bad  # an array holds token ids
+Record: TypeAlias = str | Pieces | Chat | np.ndarray | Bad  # an array holds token ids
 
 
 def over_limit(number: int | None = None, unit: str = "line") -> Bad:
@@ -68,14 +92,14 @@ def matching_keys(names: Any, key: str) -> list[str]:
 
 def missing_key_message(key: str, names: Any, what: str = "the record has no field") -> str:
     listing = ", ".join(repr(name[:40]) for name in itertools.islice(names, 12)) or "none"
-    return f"{what} {key!r} (it has {listing}). Name the one that holds the text with --text-key."
+    return f"{what} {key!r} (it has {listing}). {_NAME_A_FIELD}"
 
 
 def text_of(record: Any, text_key: str, number: int, unit: str = "line") -> str | Bad:
     """The record's text. A key such as `a.0.b` is tried as a field name, then as a path."""
     if not isinstance(record, dict):
         problem = (
-            f'the record is {_json_type(record)}, not an object such as {{"{text_key}": "..."}}.'
+            f'the record is {json_type(record)}, not an object such as {{"{text_key}": "..."}}.'
         )
         return Bad("no_text", problem, number, unit)
     value: Any = record
@@ -95,7 +119,7 @@ def checked_text(value: Any, text_key: str, number: int, unit: str) -> str | Bad
         value = value.decode(errors="surrogateescape")
     if not isinstance(value, str):
         problem = (
-            f"the field {text_key!r} is {_json_type(value)}, not a string. Mend or remove the "
+            f"the field {text_key!r} is {json_type(value)}, not a string. Mend or remove the "
             "record, or name another field with --text-key."
         )
         return Bad("no_text", problem, number, unit)
@@ -110,6 +134,6 @@ def checked_text(value: Any, text_key: str, number: int, unit: str) -> str | Bad
     return value
 
 
-def _json_type(value: Any) -> str:
+def json_type(value: Any) -> str:
     kinds = {str: "a string", list: "an array", dict: "an object", bool: "a boolean"}
     return "null" if value is None else kinds.get(type(value), "a number")

@@ -9,13 +9,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import records
-from .records import Bad, BadFileError, InputStream, matching_keys, missing_key_message, over_limit
+from .chats import answer_fields, content_of
+from .records import (
+    Bad,
+    BadFileError,
+    InputStream,
+    Record,
+    matching_keys,
+    missing_key_message,
+    over_limit,
+)
 from .streams import check_text, read_lines
 
 _MAX_HEADER_LINE = 20  # titles and notes may come before the header
 
 
-def read_table(stream: InputStream, delimiter: str) -> Iterator[str | Bad]:
+def read_table(stream: InputStream, delimiter: str) -> Iterator[Record]:
     """`delimiter` is the one that the file's name suggests."""
     csv.field_size_limit(max(csv.field_size_limit(), records.MAX_RECORD + 1))
     lines = _PushbackLines(read_lines(stream))
@@ -24,10 +33,8 @@ def read_table(stream: InputStream, delimiter: str) -> Iterator[str | Bad]:
         return
     if delimiter == dialect["delimiter"] == "\t" and _has_no_quoting(stream, len(header)):
         dialect["quoting"] = csv.QUOTE_NONE
-    column, delimiter = (
-        header.index(matching_keys(header, stream.text_key)[0]),
-        dialect["delimiter"],
-    )
+    columns = {name: header.index(name) for name in _needed(header, stream.text_key)}
+    last, delimiter = max(columns.values()), dialect["delimiter"]
     rows = csv.reader(lines, strict=True, **dialect)
     while True:
         number = lines.begin_record()
@@ -42,14 +49,21 @@ def read_table(stream: InputStream, delimiter: str) -> Iterator[str | Bad]:
             continue
         if bad := check_text("".join(lines.record), number):
             yield bad
-        elif any(row[len(header) :]) or (len(row) <= column and "".join(row).strip()):
+        elif any(row[len(header) :]) or (len(row) <= last and "".join(row).strip()):
             problem = (
                 f"the row has {len(row)} fields and the header {len(header)}. Quote a field that "
                 f"holds {delimiter!r}, or remove the row."
             )
             yield Bad("broken_csv", problem, number)
-        elif row != header and (any(row) or len(row) == len(header) == 1) and len(row) > column:
-            yield row[column]
+        elif row != header and (any(row) or len(row) == len(header) == 1) and len(row) > last:
+            yield content_of({k: row[n] for k, n in columns.items()}, stream.text_key, number)
+
+
+def _needed(header: list[str], key: str) -> list[str]:
+    """The text column, or else those of records with answers. Empty if that is ambiguous."""
+    text = matching_keys(header, key)
+    names = text or list(answer_fields(header, key).values())
+    return names if len(text) < 2 and all(header.count(name) == 1 for name in names) else []
 
 
 class _PushbackLines:
@@ -83,7 +97,7 @@ class _PushbackLines:
 def _find_header(
     lines: _PushbackLines, key: str, suggested: str
 ) -> tuple[list[str], dict[str, Any]]:
-    """The first line with `key` as a field, and its dialect. Both are empty for a blank file."""
+    """The first line with the needed fields, and its dialect. Both are empty for a blank file."""
     first: list[str] = []
     for line in itertools.islice(lines, _MAX_HEADER_LINE):
         if bad := check_text(line, len(lines.record)):
@@ -96,8 +110,7 @@ def _find_header(
             *above, header = (next(csv.reader([x], **dialect), []) for x in lines.record)
             # If an earlier line has as many fields, this is a data row that happens to hold `key`.
             is_a_row = any(sum(map(bool, row)) >= max(2, sum(map(bool, header))) for row in above)
-            found = matching_keys(header, key)
-            if len(found) == 1 == header.count(found[0]) and not is_a_row:
+            if _needed(header, key) and not is_a_row:
                 return header, dialect
             first = first or [name for name in header if name.strip()]
     if first:

@@ -168,7 +168,7 @@ class CellPlanner:
         if length > passages.longest:
             raise ImpossibleError(
                 f"perplexity needs a document of {length:,} tokens, and the longest has "
-                f"{passages.longest:,}; give --corpus long documents, or give shorter lengths"
+                f"{passages.longest:,}; give --corpus long plain texts, or give shorter lengths"
             )
 
         def run(indexes: Sequence[int]) -> Iterator[Row]:

@@ -10,12 +10,15 @@ from data_prep.dataset import Dataset
 from data_prep.errors import DataError
 from data_prep.inputs import find_files
 from data_prep.manifest import MANIFEST
-from data_prep.readers import Bad, locate
+from data_prep.readers import Bad, Chat, locate
 from data_prep.tasks import plan_tasks, read_task
 
 
 def documents(sources: Sequence[str]) -> Iterator[str]:
-    """The sources take turns. Of a prepared data set, the validation split, longest first."""
+    """The sources take turns. Of a prepared data set, the validation split, longest first.
+
+    Documents with answers are left out: no model was trained to predict their prompts.
+    """
     streams = [_prepared(x) if Path(x, MANIFEST).is_file() else _raw(x) for x in sources]
     turns = itertools.chain.from_iterable(itertools.zip_longest(*streams))
     return filter(None, turns)
@@ -31,6 +34,8 @@ def _raw(source: str) -> Iterator[str]:
         for file, record in read_task(task, "text", None, lambda _: None):
             if isinstance(record, Bad):
                 raise DataError(locate(record, file).message(file.name))
+            if isinstance(record, list | Chat):
+                raise DataError(f"{file.name} holds prompts and answers; give plain text.")
             if not isinstance(record, str):
                 raise DataError(f"{file.name} holds token ids; `pretrain prepare` it first.")
             yield record

@@ -34,6 +34,12 @@ def write_corpus(folder, texts):
     return path
 
 
+def write_records(folder, records):
+    path = folder / "corpus.jsonl"
+    path.write_text("".join(f"{json.dumps(record)}\n" for record in records))
+    return path
+
+
 def texts_of(path):
     return [document["text"] for document in decoded_documents(Dataset(path))]
 
