@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--documents",
         action="store_true",
-        help="print each document's text and tokens as a JSON line, in input order",
+        help="print each document's text, tokens and any answers as a JSON line, in input order",
     )
 
 
@@ -77,7 +77,7 @@ def _print_step(options: argparse.Namespace) -> None:
             print(json.dumps(excerpt._asdict()))
     elif options.json:
         rows = (x._asdict().items() for x in contents.excerpts())
-        places = [{k: v for k, v in row if k not in ("tokens", "text")} for row in rows]
+        places = [{k: v for k, v in row if k not in ("tokens", "text", "targets")} for row in rows]
         paths = {x.name: str(x.dataset.path) for x in sources}
         print(json.dumps({"step": options.step, "sources": paths, "documents": places}))
     else:
@@ -86,10 +86,13 @@ def _print_step(options: argparse.Namespace) -> None:
         )
         print(*(f"{x.name}: {x.dataset.path}" for x in sources), sep="\n")
         width = max(len("source"), *(len(x.name) for x in sources))
-        print(f"\nsequence {'source':{width}} {'document':>11} {'tokens':>24}  begins")
+        print(
+            f"\nsequence {'source':{width}} {'document':>11} {'tokens':>24} {'targets':>7}  begins"
+        )
         for x in contents.excerpts():
             part, begins = f"{x.start}:{x.stop} of {x.length}", repr(x.text[:_CHARACTERS_SHOWN])
-            print(f"{x.sequence:8} {x.source:{width}} {x.document:11} {part:>24}  {begins}")
+            place = f"{x.sequence:8} {x.source:{width}} {x.document:11} {part:>24}"
+            print(f"{place} {sum(x.targets):7}  {begins}")
 
 
 def print_counts(dataset: "Dataset") -> None:
@@ -100,6 +103,11 @@ def print_counts(dataset: "Dataset") -> None:
     print(f"{'':10} {'documents':>13} {'tokens':>17} {'shards':>7}")
     for name, row in {**total["splits"], "total": total}.items():
         print(f"{name:10} {row['documents']:13,} {row['tokens']:17,} {row['shards']:7,}")
+    if dataset.has_answers:
+        print(
+            f"{total['answers']:,} answers; the loss counts {total['targets']:,} tokens "
+            f"({total['targets'] / total['stored_tokens']:.1%}), and no prompt"
+        )
     reasons = ", ".join(f"{reason}: {n:,}" for reason, n in total["skipped_by_reason"].items())
     skipped = f"{total['skipped']:,} ({reasons})" if reasons else "0"
     print(f"read {total['read']:,}, skipped {skipped}")

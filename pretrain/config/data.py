@@ -55,7 +55,7 @@ class DataConfig(Section):
     """The field of `data.inputs` that holds the text."""
     sources: dict[str, SourceConfig] = {}
     packing: Literal["concatenate", "best_fit"] = "concatenate"
-    """How documents fill a training sequence. `best_fit` pads, and cuts none that would fit."""
+    """How plain text fills a training sequence. `best_fit` pads, and cuts no document that fits."""
     tokenizer: str = "bytes"
     """For preparing any `inputs`, as `--tokenizer`. With `init_from`, that one's is used."""
     validation_share: BelowOne = 0.01

@@ -14,6 +14,7 @@ from decay_attention.boundaries import Boundaries
 from pretrain.checkpoint.history import Positions
 from pretrain.model.loss import IGNORED
 
+from .cut_answers import check_answers_fit
 from .packed_windows import PackedPosition, PackedWindows
 from .sources import Source
 from .windows import Position, Window, Windows
@@ -69,6 +70,8 @@ class Mix:
         self, sources: Sequence[Source], length: int, seed: int, origin: Positions
     ) -> None:
         self.sources, self.origin = [source for source in sources if source.weight], origin
+        for source in self.sources:
+            check_answers_fit(source, length)
         self.windows = [_windows(x, length, seed, origin.get(x.stream)) for x in self.sources]
         weights = [Fraction(repr(source.weight)) for source in self.sources]
         # Each source takes its share of what those before it leave.

@@ -1,7 +1,9 @@
 """One rank's share of each batch, read a step ahead in a thread."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -43,14 +45,15 @@ class RingSharder:
         return MicroBatch._make([*shards, Boundaries.of(whole.doc_ids, *self._place, self._method)])
 
 
-def validation_windows(source: Source, config: Config) -> Windows | PackedWindows | None:
-    """A source's validation sequences. None if those that would be scored have no target."""
-    if not source.dataset.count("validation", source.min_length):
-        return None
-    kind = PackedWindows if source.dataset.has_answers else Windows
-    windows = kind(source.dataset, "validation", config.train.seq_len, 0, source.min_length)
-    scored = map(windows.read, range(min(config.validation.sequences, windows.count)))
-    return windows if any(window.has_targets for window in scored) else None
+def validation_sequences(source: Source, config: Config) -> list[Callable[[], Window]]:
+    """A function to read each sequence that a source is scored on."""
+    dataset, limit = source.dataset, config.validation.sequences
+    if not dataset.count("validation", source.min_length):
+        return []
+    kind = PackedWindows if dataset.has_answers else Windows
+    windows = kind(dataset, "validation", config.train.seq_len, 0, source.min_length)
+    readers = (functools.partial(windows.read, number) for number in range(windows.count))
+    return list(islice((x for x in readers if not dataset.has_answers or x().has_targets), limit))
 
 
 class DataLoader:
@@ -77,15 +80,17 @@ class DataLoader:
 
     def validation(self) -> Iterator[tuple[str, list[MicroBatch]]]:
         """Each source that has validation documents, with the same sequences every time."""
-        config = self._config
-        for source in self._sources:
-            if windows := validation_windows(source, config):
-                limit = min(config.validation.sequences, windows.count)
-                # Every rank must make as many passes.
-                multiple = config.parallel.data * config.micro_batch
-                own = self._own(range(-(-limit // multiple) * multiple))
-                batches = self._micro_batches([windows.read(n) if n < limit else None for n in own])
-                yield source.name, [x.to(self._device) for x in batches]
+        # Every rank must make as many passes.
+        multiple = self._config.parallel.data * self._config.micro_batch
+        for name, readers in self._validation_sequences.items():
+            if count := len(readers):
+                own = self._own(range(-(-count // multiple) * multiple))
+                batches = self._micro_batches([readers[n]() if n < count else None for n in own])
+                yield name, [x.to(self._device) for x in batches]
+
+    @functools.cached_property
+    def _validation_sequences(self) -> dict[str, list[Callable[[], Window]]]:
+        return {x.name: validation_sequences(x, self._config) for x in self._sources}
 
     def _read(self, step: int) -> RankBatch:
         mix, own = self._mix, self._own(self._phase.sequences(step))

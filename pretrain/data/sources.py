@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from data_prep.dataset import Dataset
-from data_prep.tokenizer import tokenizes_alike
+from data_prep.tokenizer import CHAT_TEMPLATE, tokenizes_alike
 from pretrain.config.data import DataConfig
 from pretrain.errors import UserError
 
@@ -64,6 +64,12 @@ def check_tokenizer(source: Source, tokenizer_dir: Path, bos_id: int | None, eos
             f"{dataset.path} was made by another tokenizer than {tokenizer_dir.parent}; "
             f"prepare it again with --tokenizer {tokenizer_dir}"
         )
+
+
+def chat_template_file(sources: list[Source]) -> dict[str, bytes]:
+    """The first template that wrote any source's chats, by file name. A run's model keeps it."""
+    paths = (source.dataset.tokenizer_dir / CHAT_TEMPLATE for source in sources if source.weight)
+    return next(({CHAT_TEMPLATE: path.read_bytes()} for path in paths if path.exists()), {})
 
 
 def _check_size(source: Source) -> None:

@@ -1,5 +1,6 @@
 """Which documents a step of a run has. Like the batch itself, that is computed and not stored."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from data_prep.manifest import MANIFEST
 from pretrain.checkpoint.finding import latest_checkpoint
 from pretrain.checkpoint.history import Phase, phase_of
 from pretrain.errors import UserError
+from pretrain.model.loss import IGNORED
 from pretrain.runs.folder import read_record
 
 from .batches import Mix
@@ -29,6 +31,7 @@ class Excerpt(NamedTuple):
     length: int  # of the whole document
     tokens: list[int]
     text: str
+    targets: list[int]  # for each of `tokens`: 1 if the loss counts its prediction of the next
 
 
 class StepContents:
@@ -58,11 +61,13 @@ class StepContents:
         for row, sequence in enumerate(self.phase.sequences(self.step)):
             index, window = self.mix.locate(sequence)
             source = self.mix.sources[index]
+            counted = iter((self.mix.read(sequence).targets != IGNORED).astype(int).tolist())
             for start, stop in self.mix.windows[index].ranges(window):
                 for document, first, length, tokens in _by_document(source, start, stop):
                     text = tokenizer.decode(tokens, skip_special_tokens=False)
                     place = first, first + len(tokens), length
-                    yield Excerpt(row, source.name, document, *place, tokens, text)
+                    targets = list(itertools.islice(counted, len(tokens)))
+                    yield Excerpt(row, source.name, document, *place, tokens, text, targets)
 
 
 def _by_document(

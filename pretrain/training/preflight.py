@@ -13,7 +13,7 @@ from pretrain.config import Config
 from pretrain.config.steering import NO_STEERING, Steering
 from pretrain.config.training import TrainConfig
 from pretrain.data.batches import Mix
-from pretrain.data.sources import Source, check_tokenizer, open_sources
+from pretrain.data.sources import Source, chat_template_file, check_tokenizer, open_sources
 from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
 from pretrain.model.encoding_trial import check_sharding, try_parts
@@ -149,6 +149,7 @@ def preflight(
     )
     mix = Mix(sources, config.train.seq_len, config.seed, phases[-1].origin)
     tokenizer = {file.name: file.read_bytes() for file in tokenizer_dir.iterdir()}
+    tokenizer |= chat_template_file(sources)
     check_evaluation(config, tokenizer, runs_here=for_gpu is None)
     return RunSpec(
         config, sources, mix, user, backend, description, tokenizer, resume, parent,

@@ -10,6 +10,8 @@ from tokenizers import Tokenizer
 from tqdm import tqdm
 
 from pretrain.config.model import ENCODING_SECTIONS, ModelConfig
+from pretrain.data.cut_answers import cut_answers_notice
+from pretrain.data.loader import validation_sequences
 from pretrain.data.packed_windows import PackedWindows
 from pretrain.runs.folder import SKIPPED, open_run_folder
 from pretrain.runs.metrics import append_metrics
@@ -110,6 +112,9 @@ def _opening_lines(spec: RunSpec, step: int) -> Iterator[str]:
         )
         if isinstance(windows, PackedWindows):
             yield f"{source.name} is packed by best fit, with {windows.padding:.2%} padding."
+        if source.dataset.has_answers:
+            yield f"{source.name} has answers, and the loss leaves out their prompts."
+            yield from filter(None, [cut_answers_notice(source, "train", train.seq_len)])
         if spec.mix.may_repeat(source):
             how = "goes on" if source.stream in spec.mix.origin else "starts again"
             yield f"{source.name} {how} with another min_length, so documents may come again."
@@ -118,6 +123,10 @@ def _opening_lines(spec: RunSpec, step: int) -> Iterator[str]:
     for source in spec.sources if config.validation.sequences else ():
         if source.dataset.tokens("validation", source.min_length) < 2:
             yield f"{source.name} has no validation documents, and so no validation loss."
+        elif source.dataset.has_answers:
+            yield from filter(None, [cut_answers_notice(source, "validation", train.seq_len)])
+            if not validation_sequences(source, config):
+                yield f"{source.name} has no answer to validate on, and so no validation loss."
     for section in ENCODING_SECTIONS:
         if getattr(model, section) == getattr(ModelConfig(), section):
             continue
