@@ -35,6 +35,7 @@ def read_table(stream: InputStream, delimiter: str) -> Iterator[Record]:
         dialect["quoting"] = csv.QUOTE_NONE
     columns = {name: header.index(name) for name in _needed(header, stream.text_key)}
     last, delimiter = max(columns.values()), dialect["delimiter"]
+    is_text = bool(matching_keys(header, stream.text_key))
     rows = csv.reader(lines, strict=True, **dialect)
     while True:
         number = lines.begin_record()
@@ -56,7 +57,10 @@ def read_table(stream: InputStream, delimiter: str) -> Iterator[Record]:
             )
             yield Bad("broken_csv", problem, number)
         elif row != header and (any(row) or len(row) == len(header) == 1) and len(row) > last:
-            yield content_of({k: row[n] for k, n in columns.items()}, stream.text_key, number)
+            if is_text:
+                yield row[last]
+            else:
+                yield content_of({k: row[n] for k, n in columns.items()}, stream.text_key, number)
 
 
 def _needed(header: list[str], key: str) -> list[str]:
@@ -85,6 +89,11 @@ class _PushbackLines:
             raise BadFileError(over_limit(self._number))
         return line
 
+    def peek(self) -> str:
+        if not self._pending:
+            self._pending.extend(itertools.islice(self._lines, 1))
+        return self._pending[0] if self._pending else ""
+
     def begin_record(self) -> int:
         self._number, self.record, self._size = self._number + len(self.record), [], 0
         return self._number
@@ -110,7 +119,10 @@ def _find_header(
             *above, header = (next(csv.reader([x], **dialect), []) for x in lines.record)
             # If an earlier line has as many fields, this is a data row that happens to hold `key`.
             is_a_row = any(sum(map(bool, row)) >= max(2, sum(map(bool, header))) for row in above)
-            if _needed(header, key) and not is_a_row:
+            needed = _needed(header, key)
+            # "Messages" may be a title. As a column's name, it has an array below it.
+            is_chats = matching_keys(needed, "messages") == needed != matching_keys(header, key)
+            if needed and not is_a_row and not (is_chats and "[" not in lines.peek()):
                 return header, dialect
             first = first or [name for name in header if name.strip()]
     if first:

@@ -267,6 +267,12 @@ def test_every_format_gives_the_same_data_set(tmp_path, tagged, name):
         assert (found.fingerprint, found.has_answers) == (expected.fingerprint, True)
 
 
+def test_a_table_s_title_is_no_column_of_chats(tmp_path):
+    (tmp_path / "a.csv").write_text("Messages,\nid,text\n1,Plain.\n")
+    (found,) = decoded_documents(prepare([tmp_path / "a.csv"], tmp_path / "out", workers=1))
+    assert found["text"] == "Plain."
+
+
 def test_stock_webdataset_reads_ids_and_flags_however_the_work_was_divided(tmp_path, monkeypatch):
     import webdataset
 
