@@ -16,8 +16,8 @@ from .block import Block, reach
 from .cpu_tiles import Tables, Tiles, lead_and_lag, take
 
 _DIAGONAL = 64
-# Queries share a tile if √(need / _GRAIN) rounds up to the same number. A finer grain computes
-# fewer pairs that no query needs, but gathers each key more often.
+# Queries share a tile if they have the same grade, √(need / _GRAIN) rounded up. A finer grain
+# computes fewer pairs that no query needs, but gathers each key more often.
 _GRAIN = 32
 _EXPOSURE_EDGES = (1 / 512, 1 / 64, 1 / 8)
 _FEW_KEYS = 256  # too few to repay visiting the queries once for each class of exposure
@@ -154,27 +154,25 @@ def _batches(tables: Tables, rectangles: Tiles, columns: Tensor, need: Tensor) -
     places = need.flatten().nonzero()[:, 0]
     need = take(need.flatten(), places)
     # A tile takes the rows of one rectangle that have one grade.
-    grade = (need / _GRAIN).sqrt_().ceil_().long()
-    tile, order = (grade * count + places // height).sort(stable=True)
+    grades = (need / _GRAIN).sqrt_().ceil_().long()
+    tiles, order = (grades * count + places // height).sort(stable=True)
     rows, need = take(rectangles.rows.flatten(), take(places, order)), take(need, order)
-    tiles, heights = tile.unique_consecutive(return_counts=True)
-    table = torch.stack([tiles // count, tiles % count, heights, heights.cumsum(0) - heights], 1)
+    tiles, heights = tiles.unique_consecutive(return_counts=True)
+    grades, firsts = tiles // count, heights.cumsum(0) - heights
 
-    for grade in table[:, 0].unique().flip(0).tolist():
-        left = table[table[:, 0] == grade]
-        left = left[left[:, 2].argsort(descending=True, stable=True)]
+    for grade in grades.unique().flip(0).tolist():
         width = min(_GRAIN * grade**2, columns.shape[1])
-        while len(left):
-            height = int(left[0, 2])
-            size = _batch_size(tables, height, width)
-            (_, rectangle, heights, first), left = left[:size].unbind(1), left[size:]
-            steps = torch.arange(height, device=rows.device)
-            repeated = steps >= heights[:, None]
-            chosen = first[:, None] + steps * ~repeated
+        waiting = (grades == grade).nonzero()[:, 0]
+        waiting = waiting[heights[waiting].argsort(descending=True, stable=True)]
+        while len(waiting):
+            steps = torch.arange(int(heights[waiting[0]]), device=rows.device)
+            size = _batch_size(tables, len(steps), width)
+            batch, waiting = waiting[:size], waiting[size:]
+            repeated, rectangle = steps >= heights[batch, None], tiles[batch] % count
+            chosen = firsts[batch, None] + steps * ~repeated
             keys = take(columns[:, : int(take(need, chosen).max())], rectangle)
-            yield from _pieces(
-                take(rows, chosen), repeated, keys, take(rectangles.pivot, rectangle)
-            )
+            pivot = take(rectangles.pivot, rectangle)
+            yield from _pieces(take(rows, chosen), repeated, keys, pivot)
 
 
 def _batch_size(tables: Tables, height: int, width: int) -> int:
@@ -188,7 +186,5 @@ def _pieces(rows: Tensor, repeated: Tensor, columns: Tensor, pivot: Tensor) -> I
     for keys in columns.tensor_split(across, 1):
         unused = keys < 0 if keys[:, -1].min() < 0 else None
         keys = keys if unused is None else columns[:, :1].where(unused, keys)
-        for queries, repeats in zip(
-            *(x.tensor_split(down, 1) for x in (rows, repeated)), strict=True
-        ):
-            yield Tiles(queries, keys, pivot, repeats, unused)
+        for part in zip(rows.tensor_split(down, 1), repeated.tensor_split(down, 1), strict=True):
+            yield Tiles(part[0], keys, pivot, part[1], unused)
