@@ -1,6 +1,5 @@
 """Choose the checkpoint that a run resumes from: the newest that every rank can read."""
 
-import itertools
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -50,11 +49,8 @@ def load_newest(run_dir: Path, load: Callable[[Checkpoint], None], channel: Chan
         if cause := next(filter(None, channel.gather(cause)), None):
             causes.append(cause)
             continue
-        with channel.sharing_errors():
-            if dist.get_rank() == 0:
-                for cause, newer in zip(causes, reversed(paths), strict=False):
-                    aside = _set_aside(newer)
-                    print(f"{cause}. It is now {aside.name}; {path.name} is used.", file=sys.stderr)
+        for cause in causes if dist.get_rank() == 0 else ():
+            print(f"{cause}, so {path.name} is used.", file=sys.stderr)
         return checkpoint
     raise UserError(_nothing_to_resume(run_dir, causes))
 
@@ -64,9 +60,3 @@ def _nothing_to_resume(run_dir: Path, causes: list[str]) -> str:
         f"{run_dir} cannot be resumed: {'; '.join(causes[:3])}. Restore a checkpoint from a copy, "
         "or choose another run_dir, with init_from naming any sound weights"
     )
-
-
-def _set_aside(path: Path) -> Path:
-    """Free its name, since its step will be saved again. Someone may yet mend it."""
-    names = (path.with_name(f"unusable-{n}-{path.name}") for n in itertools.count(1))
-    return path.rename(next(name for name in names if not name.exists()))

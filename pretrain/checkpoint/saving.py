@@ -49,7 +49,7 @@ class Saver:
     """Each rank has one, and all make the same calls.
 
     `check_lock` raises if another job has taken over the folder. `log` is a file whose content
-    must be on disk before a checkpoint is. `spared` gives the steps that may not be pruned yet.
+    must be on disk before a checkpoint is. Rank 0 calls `on_saved` once one is in place.
     """
 
     def __init__(
@@ -57,9 +57,10 @@ class Saver:
         config: Config,
         check_lock: Callable[[], None],
         log: Path,
-        spared: Callable[[], Collection[int]] = tuple,
+        on_saved: Callable[[], None],
     ) -> None:
-        self._config, self._check_lock, self._log, self._spared = config, check_lock, log, spared
+        self._config, self._check_lock, self._log = config, check_lock, log
+        self._on_saved = on_saved
         self._channel, self._writer = Channel(config.parallel), ThreadPoolExecutor(1, "save")
         self._pending: Future[None] | None = None
         self._partial = config.run_dir / "checkpoints" / "partial"
@@ -97,7 +98,7 @@ class Saver:
         with self._writing(description.step):
             if leader:
                 self._publish(snapshot, everyone)
-                prune(self._config.run_dir, self._config.checkpoint, self._spared())
+                self._on_saved()
 
     @contextlib.contextmanager
     def _writing(self, step: int) -> Iterator[None]:
@@ -125,15 +126,17 @@ class Saver:
         rename_into_place(folder, target, last_check=self._check_lock)
 
 
-def prune(run_dir: Path, settings: CheckpointConfig, spared: Collection[int] = ()) -> None:
-    """The steps in `spared` stay as they are."""
+def prune(run_dir: Path, settings: CheckpointConfig, protected: Collection[int]) -> None:
+    """Remove old checkpoints. The `protected` steps and the end of a schedule stay whole."""
     for path in checkpoint_paths(run_dir)[: -settings.keep]:
-        if step_of(path) in spared:
+        if step_of(path) in protected:
             continue
         try:
             old = Checkpoint(path)
         except UserError:
             continue  # it may be a milestone that someone can mend
+        if old.step == old.settings["train"]["steps"]:
+            continue
         if not old.milestone:
             _remove(path)
         elif settings.milestone_weights_only and old.has_optimizer_state and not path.is_symlink():

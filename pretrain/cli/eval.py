@@ -87,12 +87,14 @@ def run_evaluation(
         from pretrain.evaluation.devices import run_parts
         from pretrain.evaluation.evaluate import evaluate
         from pretrain.evaluation.formatting import table
+        from pretrain.runs.pins import unpin
 
         devices = options.devices or torch.cuda.device_count()
         if devices > 1 and not options.part and (code := run_parts(options.words, devices)):
             return code
         results = evaluate(model, out, settings, part=options.part, **others)
     if not options.part:
+        unpin(Path(model), out)
         print(*table(results), f"\nWrote {out}/results.jsonl and samples.jsonl.", sep="\n")
     return 0
 

@@ -51,6 +51,8 @@ def _export(run_dir: Path, step: int, out: Path) -> None:
     from pretrain.hf.averaging import find_steps
     from pretrain.hf.export_cache import share_export
     from pretrain.hf.rescaling import Rescaling
+    from pretrain.runs.pins import unpin
 
     share_export(find_steps(run_dir, [step], Rescaling())[0], out)
+    unpin(run_dir, out)
     print(f"Exported step {step} of {run_dir} to {out}.")

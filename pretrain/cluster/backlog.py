@@ -16,9 +16,10 @@ from pretrain.config.run import CheckpointConfig
 from pretrain.errors import USER_ERROR, StoppedError, UserError
 from pretrain.evaluation.store import RESULTS
 from pretrain.parallel.signals import stop_requested
-from pretrain.runs.backlog import Request, due_requests, due_steps
+from pretrain.runs.backlog import Request, due_requests
 from pretrain.runs.folder import SETTINGS
 from pretrain.runs.lock import lock_holder, locked_in_turn
+from pretrain.runs.pins import protected_steps
 from pretrain.runs.rows import read_rows
 from slurm_helpers.job import Job
 from slurm_helpers.journal import log_tail, read_journals
@@ -113,7 +114,7 @@ def prune_if_idle(run_dir: Path) -> None:
     """A training job prunes at its next save, and may be reading an old step until then."""
     if lock_holder(run_dir) is None:
         stored = yaml.safe_load((run_dir / SETTINGS).read_bytes())["checkpoint"]
-        prune(run_dir, CheckpointConfig(**stored), due_steps(run_dir))
+        prune(run_dir, CheckpointConfig(**stored), protected_steps(run_dir))
 
 
 def _call(work: EvaluateSettings, log: Path, variables: Mapping[str, str]) -> int:

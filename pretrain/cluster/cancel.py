@@ -25,4 +25,6 @@ def _cancel(runs: list[Path], cluster: str | None) -> list[commands.Queued]:
     }:
         shared -= wanted
     commands.cancel(sorted(own | shared, reverse=True), cluster)
+    for run in runs:
+        Submission.load(run).release_pins()
     return list({job.id: job for job in sorted(queue) if job.id in own | shared}.values())

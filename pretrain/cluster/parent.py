@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 from data_prep.dataset import Dataset
 from pretrain.checkpoint.finding import checkpoint_path, latest_checkpoint
@@ -12,6 +13,7 @@ from pretrain.errors import UserError
 from pretrain.model.from_config import architecture_from
 from pretrain.model.user_code import load_user_code
 from pretrain.runs import lineage
+from pretrain.runs.pins import pin
 from pretrain.runs.planned import Planned, expecting, read_planned
 from slurm_helpers import commands
 
@@ -39,6 +41,13 @@ def pin_step(config: Config) -> Config:
                 file=sys.stderr,
             )
     return config.model_copy(update={"init": config.init.model_copy(update={"step": step})})
+
+
+def pin_parent(config: Config) -> list[Path]:
+    """Have `init_from` keep its step until this run has saved one. Return the pin, if any."""
+    if not config.init_from or config.init.step is None or latest_checkpoint(config.run_dir):
+        return []
+    return pin(config.init_from, config.init.step, config.run_dir)
 
 
 def awaited_parent(config: Config) -> Planned | None:

@@ -9,6 +9,7 @@ from pretrain.config import Config
 from pretrain.data.downloads import Download
 from pretrain.errors import UserError
 from pretrain.runs.folder import IDENTITY
+from pretrain.runs.pins import pin
 from slurm_helpers import commands
 from slurm_helpers.script import render
 
@@ -28,6 +29,7 @@ class QueuedEval:
     def __init__(self, work: EvalCommand, site: SiteProfile) -> None:
         work, folders = _for_any_folder(work, site)
         self.out, self._folder, self._cluster = work.out, work.out / FOLDER, site.cluster
+        self._model, self._step = Path(work.model), work.step
         if (self.out / IDENTITY).exists():
             raise UserError(f"--out {self.out} is a run; give the evaluation a folder of its own")
         self.stages = scoring_stages(work, self.out, site)
@@ -51,7 +53,11 @@ class QueuedEval:
         check_other_cluster(self.out, self._cluster, [])
         self.write_scripts()
         record, outcomes, ids = Submission(cluster=self._cluster), [], list[int]()
+        before = Submission.load(self.out)
         try:
+            if self._step is not None and self._model.is_absolute():
+                record.pins = pin(self._model, self._step, self.out)
+                find_checkpoint(self._model, self._step)  # it may have been pruned just now
             for stage in self.stages:
                 job = self.jobs[stage.label]
                 ids.append(job_id := commands.submit(render(job), ids[-1:]))
@@ -62,7 +68,9 @@ class QueuedEval:
                 outcomes.append(Outcome(stage.label, "queued", job_id, job.log(job_id)))
         except BaseException:
             commands.cancel(ids, self._cluster)
+            record.release_pins(keep=before.pins)
             raise
+        before.release_pins(keep=record.pins)
         record.save(self.out)
         return outcomes
 

@@ -1,8 +1,10 @@
 """`slurm/jobs.json`: the stages of a run's last submission, and the job that each one got."""
 
+import contextlib
 import hashlib
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
@@ -33,6 +35,8 @@ class Submission(BaseModel):
     behind: Path | None = None
     """The run whose end it was queued to wait for."""
     stages: list[Entry] = []
+    pins: list[Path] = []
+    """The files that keep the checkpoints which its jobs will read."""
 
     @classmethod
     def load(cls, run_dir: Path) -> "Submission":
@@ -48,6 +52,11 @@ class Submission(BaseModel):
             if named := re.search(r"^#SBATCH --clusters?=(.+)", scripts, re.MULTILINE):
                 record.cluster = named[1]
         return record
+
+    def release_pins(self, keep: Collection[Path] = ()) -> None:
+        for file in set(self.pins).difference(keep):
+            with contextlib.suppress(OSError):  # its job may have removed it
+                file.unlink()
 
     def save(self, run_dir: Path) -> None:
         with atomic_file(run_dir / FOLDER / "jobs.json") as file:

@@ -12,6 +12,7 @@ from pretrain.config.steering import NO_STEERING, Steering
 from pretrain.errors import UserError
 from pretrain.runs.backlog import ARCHIVE_VARIABLE
 from pretrain.runs.lock import lock_holder, locked
+from pretrain.runs.pins import pin
 from slurm_helpers import commands
 from slurm_helpers.errors import SlurmError
 from slurm_helpers.job import Job
@@ -20,10 +21,10 @@ from slurm_helpers.script import render
 
 from .freezing import freeze_config, freeze_tasks, write_archive
 from .jobs import slurm_job
-from .parent import parent_job, pin_step, planned_run
+from .parent import parent_job, pin_parent, pin_step, planned_run
 from .record import FOLDER, Entry, Submission, owner_key
 from .site import SiteProfile
-from .stage_settings import STEP_JOBS, StepJobs
+from .stage_settings import STEP_JOBS, EvaluateSettings, ExportSettings, StepJobs
 from .stages import Stage, evaluation_of, plan_stages, stage_files
 
 
@@ -52,7 +53,7 @@ class Chain:
         digests = [self.frozen.digest, *(freeze_config(x).digest for x in others)]
         self._digest = " ".join([*digests, *steering.flags()])
         self._parent_job: int | None = None
-        self._cluster = site.cluster
+        self._cluster, self._rewind = site.cluster, steering.rewind
         for stage in self.stages:  # refuse bad settings before any file is written
             render(self._job(stage, site, self.folder / "archive"))
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -82,20 +83,32 @@ class Chain:
             record = Submission(
                 frozen=self._digest, cluster=self._cluster, last_step=self.config.train.last_step
             )
-            self._parent_job = parent_job(self.config, self._cluster)
-            planned = planned_run(self.config)
-            record.behind = self.config.init_from if self._parent_job else before.behind
             outcomes: dict[str, Outcome] = {}
             try:
+                record.pins = self._pin_steps()  # first, so that what is found next stays
+                self._parent_job = parent_job(self.config, self._cluster)
+                planned = planned_run(self.config)
+                record.behind = self.config.init_from if self._parent_job else before.behind
                 for stage in self.stages:
                     outcomes[stage.label] = self._submit(stage, live, outcomes, before, record)
             except BaseException:
                 new = [x.job_id for x in outcomes.values() if x.action == "queued" and x.job_id]
                 commands.cancel(new, self._cluster)
+                record.release_pins(keep=before.pins)
                 raise
+            before.release_pins(keep=record.pins)
             record.save(self.config.run_dir)
             planned.save()
         return list(outcomes.values())
+
+    def _pin_steps(self) -> list[Path]:
+        pins, run_dir = pin_parent(self.config), self.config.run_dir
+        if self._rewind is not None and "train" in self.jobs:
+            pins += pin(run_dir, self._rewind, run_dir)
+        for work in (stage.work for stage in self.stages if not stage.done):
+            if isinstance(work, ExportSettings | EvaluateSettings):
+                pins += pin(run_dir, work.step, work.out)
+        return pins
 
     def _submit(
         self,

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from pretrain.errors import UserError
-from pretrain.runs.evaluations import EVALUATIONS, variant
+from pretrain.runs.evaluations import EVALUATIONS, EVALUATIONS_LOCK, variant
 from pretrain.runs.folder import read_record
 from pretrain.runs.lock import locked_in_turn
 from pretrain.runs.metrics import TIME
@@ -15,14 +15,12 @@ from pretrain.tracking.address import choose_address, default_address
 from pretrain.tracking.store import sqlite_path
 from pretrain.tracking.upload import sync
 
-_TURNS = ".publishing"  # the evaluations of several steps may end at once
-
 
 def publish(run_dir: Path, results: list[Row]) -> None:
     """A read-only run, or an MLflow that is down, only warns: the results are in `--out`."""
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(locked_in_turn(run_dir / _TURNS))
+            stack.enter_context(locked_in_turn(run_dir / EVALUATIONS_LOCK))
             path, now = run_dir / EVALUATIONS, {TIME: round(time.time(), 3)}
             latest = {_place(row): row | now for row in read_rows(path)}
             append_rows(path, (x | now for x in results if latest.get(_place(x)) != x | now))

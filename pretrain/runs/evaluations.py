@@ -5,6 +5,7 @@ from pretrain.config.evaluation import Sampling
 from .rows import Row
 
 EVALUATIONS = "evaluations.jsonl"
+EVALUATIONS_LOCK = ".publishing"  # its writers take turns: several evaluations may end at once
 
 
 def variant(result: Row) -> str:

@@ -19,7 +19,7 @@ from pretrain.errors import UserError
 from pretrain.parallel.failure import Failure
 
 from .code_version import code_version
-from .metrics import METRICS, last_rows, rewind_metrics
+from .metrics import METRICS, last_rows
 
 IDENTITY, SETTINGS = "run.json", "config.yaml"
 FAILURE, STACKS, SKIPPED = "failure.txt", ".stacks", "skipped_batches.jsonl"
@@ -62,12 +62,23 @@ class RunRecord(BaseModel):
     phases: list[Phase] = []
     """As of the last start, for the steps that no checkpoint has yet. A resume never reads them."""
     rewinding: Rewind | None = None
-    """One that has begun. The next start ends it."""
+    """A rewind under way. If it is interrupted, the next start ends it."""
+    reached: int = 0
+    """The furthest step that was dropped to be repeated. MLflow may have the steps up to it."""
 
     def parameters(self) -> dict[str, str]:
         """As of the last start."""
         latest = {key: value for start in self.starts for key, value in start.changes.items()}
         return {key: value for key, value in latest.items() if value is not None}
+
+    def rewind_targets(self) -> set[int]:
+        """The steps that the run has been rewound to, less those abandoned since."""
+        targets = set[int]()
+        for start in self.starts:
+            targets = {step for step in targets if step <= start.step}
+            if start.rewind or start.asked_to_rewind == start.step:
+                targets.add(start.step)
+        return targets | {self.rewinding.step} if self.rewinding else targets
 
     def changes(self) -> Iterator[list[str]]:
         """For each start after the first, what it changed, as `key: old -> new`."""
@@ -93,9 +104,11 @@ def check_run_folder(run_dir: Path) -> None:
 
 def check_fresh_start(run_dir: Path) -> None:
     """For a folder with no checkpoint. If it had some, starting anew would erase its metrics."""
-    if (run_dir / IDENTITY).exists() and last_rows(run_dir, 1):
+    if (run_dir / IDENTITY).exists() and (rows := last_rows(run_dir, 1)):
         record = read_record(run_dir)
-        if record.status == "FINISHED" or any(start.step for start in record.starts):
+        # The second save waits for the first, so a job that got past it has had a checkpoint.
+        has_saved = rows[0]["step"] > 2 * int(record.parameters()["checkpoint.every"])
+        if has_saved or record.status == "FINISHED" or any(x.step for x in record.starts):
             raise UserError(
                 f"{run_dir} has been trained, and its checkpoints are gone; bring them back, "
                 "remove the folder, or choose another run_dir"
@@ -108,7 +121,7 @@ def open_run_folder(
     phases: Sequence[Phase] = (),
     asked_to_rewind: int | None = None,
 ) -> RunRecord:
-    """Get ready to go on from `step`."""
+    """Record a start from `step`. `go_back` has cleared the folder of later steps."""
     run_dir = config.run_dir
     run_dir.mkdir(parents=True, exist_ok=True)
     parameters = {key: str(value) for key, value in flattened(config.record()).items()}
@@ -121,12 +134,8 @@ def open_run_folder(
         else _new_record(step, parameters)
     )
     record.phases, record.starts[-1].asked_to_rewind = list(phases), asked_to_rewind
-    # This order is safe against a kill: run.json comes first, and old rows go before a new key.
-    if previous is None:
-        write_record(run_dir, record)
-    rewind_metrics(run_dir, step)
-    if previous is not None:
-        write_record(run_dir, record)
+    write_record(run_dir, record)  # first: without it, the other files would look like a stranger's
+    (run_dir / METRICS).open("ab").close()
     _replace(run_dir / SETTINGS, yaml.safe_dump(config.record(), sort_keys=False))
     return record
 
@@ -178,13 +187,16 @@ def _next_record(
     if step == 0:
         # A new MLflow run: the model may differ from the last, and MLflow cannot delete a value.
         record = _new_record(step, parameters)
-        if not start.changes and previous.status != "FINISHED":
+        record.starts[0].rewind = previous.rewinding
+        if not (start.changes or previous.rewinding or previous.status == "FINISHED"):
             record.replaces = [*previous.replaces, previous.key]
         return record
     start.rewind = previous.rewinding  # then too: the old MLflow run has the steps set aside
-    key = uuid.uuid4().hex if start.rewind or is_copy(run_dir, previous) else previous.key
-    replaces = previous.replaces if key == previous.key else []
-    return RunRecord(format_version=1, key=key, starts=[*previous.starts, start], replaces=replaces)
+    record = RunRecord(format_version=1, key=uuid.uuid4().hex, starts=[*previous.starts, start])
+    if not (start.rewind or is_copy(run_dir, previous)):
+        record.key, record.reached = previous.key, previous.reached
+        record.replaces = previous.replaces
+    return record
 
 
 def is_copy(run_dir: Path, record: RunRecord) -> bool:

@@ -15,6 +15,7 @@ from .rows import is_damaged, lines_backwards
 
 METRICS = "metrics.jsonl"
 TIME = "unix_time"
+MOST_SKIPS_IN_A_ROW = 10  # so many steps with no finite gradient end a job
 
 
 def append_metrics(run_dir: Path, row: Mapping[str, float | None]) -> None:
@@ -44,6 +45,12 @@ def last_rows(run_dir: Path, count: int) -> list[dict[str, Any]]:
     with (run_dir / METRICS).open("rb") as file:
         rows = filter(None, (parse_row(line) for _, line in lines_backwards(file)))
         return list(itertools.islice(rows, count))[::-1]
+
+
+def has_diverged(run_dir: Path) -> bool:
+    """Whether the metrics end as those of a job that gave up for want of a finite gradient."""
+    norms = [row.get("grad_norm", 0) for row in last_rows(run_dir, MOST_SKIPS_IN_A_ROW)]
+    return norms == [None] * MOST_SKIPS_IN_A_ROW
 
 
 def parse_row(line: bytes) -> dict[str, Any] | None:

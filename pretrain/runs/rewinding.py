@@ -1,22 +1,27 @@
-"""Go back to a kept step. What came after it moves to a run folder of its own, inside the run's.
+"""Take a run's folder back to the step that a job starts from, whatever the reason.
 
-`run.json` notes the rewind before anything moves, so the next start ends one that was cut short.
+Later steps that the job will only repeat are dropped. Any others are an abandoned attempt, which
+moves to a run folder of its own inside the run's: a rewind. `run.json` notes a rewind before
+anything is written, so the next start ends one that was cut short.
 """
 
 import itertools
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
-from data_prep.atomic import atomic_path
+from data_prep.atomic import atomic_file, fsync
 from pretrain.checkpoint.finding import checkpoint_path, checkpoint_paths, step_of
 from pretrain.checkpoint.format import Checkpoint
+from pretrain.checkpoint.history import Phase
 from pretrain.config import Config
 from pretrain.config.run import essentials
 from pretrain.errors import UserError
 
-from .evaluations import EVALUATIONS
+from .backlog import forget_after
+from .evaluations import EVALUATIONS, EVALUATIONS_LOCK
 from .folder import (
     IDENTITY,
     SETTINGS,
@@ -27,8 +32,9 @@ from .folder import (
     read_record,
     write_record,
 )
-from .metrics import METRICS, last_rows
-from .rows import read_rows, replace_rows
+from .lock import locked_in_turn
+from .metrics import METRICS, has_diverged, last_rows, parse_row, rewind_metrics
+from .pins import read_pins
 
 _OF_A_STEP = re.compile(r"export-(\d+)|evaluation-(\d+)-[0-9a-f]+")  # as `submit` names them
 
@@ -37,10 +43,16 @@ def rewind_target(config: Config, asked: int | None) -> Checkpoint | None:
     """The checkpoint to go back to, or None if this start is an ordinary one."""
     run_dir, step = config.run_dir, asked
     record = read_record(run_dir) if (run_dir / IDENTITY).exists() else None
-    if record and record.rewinding:
-        step = record.rewinding.step if asked is None else asked
-    elif record and asked is not None and _repeats_last_start(record, config, asked):
-        return None
+    if record and asked is not None and record.starts[-1].asked_to_rewind == asked:
+        changed = _changed_settings(record, config)
+        if changed == {"train.steps"} and record.status == "FINISHED" and not record.rewinding:
+            raise UserError(
+                f"--rewind: {run_dir} has gone back to step {asked} already, and has finished "
+                "since. To extend it, leave the flag out; to go back again, start once without it"
+            )
+        step = asked if changed else None  # a requeue does not rewind again
+    if record and record.rewinding and step is None:
+        step = record.rewinding.step or None  # step 0 needs no checkpoint
     if step is None:
         return None
     if not (kept := list(map(step_of, checkpoint_paths(run_dir)))):
@@ -56,32 +68,31 @@ def rewind_target(config: Config, asked: int | None) -> Checkpoint | None:
             f"--rewind: {target.path} has weights only; choose another step, or another run_dir "
             f"with init_from={run_dir} init.step={step}"
         )
+    if not (record and record.rewinding):
+        _check_not_pinned(run_dir, [x for x in kept if x > step])
     return target
 
 
-def set_aside(run_dir: Path, step: int) -> None:
-    """Clear the run of all that came after `step`, but for the metrics: opening it drops those."""
-    record = read_record(run_dir)
-    later = [path for path in checkpoint_paths(run_dir) if step_of(path) > step]
-    if record.rewinding:
-        folder = run_dir / record.rewinding.folder
-    elif later or any(row["step"] > step for row in last_rows(run_dir, 1)):
-        folder = _copy_records(run_dir)
-    else:
-        return
-    key = None if is_copy(run_dir, record) else record.key
-    record.rewinding = Rewind(step=step, folder=folder.name, key=key)
-    write_record(run_dir, record)
+def go_back(config: Config, step: int, phases: Sequence[Phase] = (), rewinds: bool = False) -> None:
+    """Clear the folder of all that came after `step`. Each start does, once it has loaded.
 
-    checkpoints = _make_checkpoints_folder(run_dir, folder)
-    for path in later:
-        _move(path, checkpoints)
-    for path in list(run_dir.iterdir()):
-        match = _OF_A_STEP.fullmatch(path.name)
-        if path.name == "report.html" or (match and int(match[1] or match[2]) > step):
-            _move(path, folder)
-    for path in filter(Path.exists, (run_dir / EVALUATIONS, run_dir / SKIPPED)):
-        replace_rows(path, [row for row in read_rows(path) if (row.get("step") or 0) <= step])
+    `phases` are those that the job will train in. `rewinds` tells that the user asked for it.
+    """
+    run_dir = config.run_dir
+    if not (run_dir / IDENTITY).exists():
+        return
+    record = read_record(run_dir)
+    reached = max([record.reached, *(row["step"] for row in last_rows(run_dir, 1))])
+    is_new_attempt = reached > step and (rewinds or not _repeats(record, config, step, phases))
+    if record.rewinding or is_new_attempt or _has_results_after(run_dir, step):
+        _set_aside(run_dir, record, step)
+        with locked_in_turn(run_dir / EVALUATIONS_LOCK):  # jobs may be scoring earlier steps
+            _cut_back(run_dir / EVALUATIONS, step)
+    elif reached > step:
+        write_record(run_dir, record.model_copy(update={"reached": reached}))
+    forget_after(run_dir, step)
+    _cut_back(run_dir / SKIPPED, step)
+    rewind_metrics(run_dir, step)
 
 
 def is_set_aside(run_dir: Path, step: int, starts: int) -> bool:
@@ -91,30 +102,93 @@ def is_set_aside(run_dir: Path, step: int, starts: int) -> bool:
     return any(rewind and rewind.step < step for rewind in rewinds)
 
 
-def _repeats_last_start(record: RunRecord, config: Config, asked: int) -> bool:
-    """A requeue may come in another layout. With other settings, it is a new attempt."""
+def _check_not_pinned(run_dir: Path, steps: list[int]) -> None:
+    """A queued job would miss its step, or silently take the new one of that number."""
+    for step, holder, file in read_pins(run_dir):
+        is_own = holder == run_dir or _OF_A_STEP.fullmatch(holder.name)
+        if step in steps and not is_own:
+            raise UserError(
+                f"--rewind: a job was queued for {holder}, and needs step {step} of {run_dir}; "
+                f"wait for it, or end it with `pretrain cancel`. If it is gone, remove {file}"
+            )
+
+
+def _changed_settings(record: RunRecord, config: Config) -> set[str]:
+    """The keys that differ from the last start's, among those that decide what is learned."""
     before, now = (
         {k: str(v) for k, v in essentials(x).items() if not k.startswith(("code.", "fingerprint."))}
         for x in (record.parameters(), config.record())
     )
-    return record.starts[-1].asked_to_rewind == asked and before == now
+    return {key for key in before | now if before.get(key) != now.get(key)}
 
 
-def _copy_records(run_dir: Path) -> Path:
-    names = (run_dir / f"rewound-{number}" for number in itertools.count(1))
-    folder = next(name for name in names if not os.path.lexists(name))
-    with atomic_path(folder) as draft:
-        draft.mkdir()
-        for name in (IDENTITY, SETTINGS, METRICS, EVALUATIONS, SKIPPED):
+def _repeats(record: RunRecord, config: Config, step: int, phases: Sequence[Phase]) -> bool:
+    """Whether the steps after `step` were never saved, and will come out as they did before."""
+    return (
+        record.starts[-1].step <= step
+        and record.status != "FINISHED"
+        and not _changed_settings(record, config)
+        and record.phases in ([], list(phases))  # the first release recorded none
+        and not has_diverged(config.run_dir)  # a faulty device need not fail twice
+    )
+
+
+def _has_results_after(run_dir: Path, step: int) -> bool:
+    """Whether a later step has a checkpoint, an export or a score."""
+    scored = any(_is_after(line, step) for line in _lines(run_dir / EVALUATIONS))
+    return bool(scored or _later_checkpoints(run_dir, step) or _later_outputs(run_dir, step))
+
+
+def _later_checkpoints(run_dir: Path, step: int) -> list[Path]:
+    return [path for path in checkpoint_paths(run_dir) if step_of(path) > step]
+
+
+def _later_outputs(run_dir: Path, step: int) -> list[Path]:
+    matches = filter(None, (_OF_A_STEP.fullmatch(path.name) for path in run_dir.iterdir()))
+    return [run_dir / match[0] for match in matches if int(match[1] or match[2]) > step]
+
+
+def _set_aside(run_dir: Path, record: RunRecord, step: int) -> None:
+    """Copy the run's records to `rewound-N`, and move what later steps made there."""
+    names = (f"rewound-{number}" for number in itertools.count(1))
+    free = next(name for name in names if not os.path.lexists(run_dir / name))
+    folder = run_dir / (record.rewinding.folder if record.rewinding else free)
+    key = None if is_copy(run_dir, record) else record.key
+    record.rewinding = Rewind(step=step, folder=folder.name, key=key)
+    write_record(run_dir, record)
+
+    if not (folder / IDENTITY).exists():  # it is written last, and so marks a whole copy
+        folder.mkdir(exist_ok=True)
+        for name in (SETTINGS, METRICS, EVALUATIONS, SKIPPED):
             if (run_dir / name).exists():
-                shutil.copyfile(run_dir / name, draft / name)
-    return folder
+                fsync(shutil.copyfile(run_dir / name, folder / name))
+        write_record(folder, record.model_copy(update={"rewinding": None}))
+    for path in _later_checkpoints(run_dir, step):
+        _move(path, _make_checkpoints_folder(run_dir, folder))
+    for path in (*_later_outputs(run_dir, step), *run_dir.glob("report.html")):
+        _move(path, folder)
+
+
+def _cut_back(path: Path, step: int) -> None:
+    """Drop the rows of later steps. A damaged line stays, and does not stop the training."""
+    lines = _lines(path)
+    if (kept := [line for line in lines if not _is_after(line, step)]) != lines:
+        with atomic_file(path) as file:
+            file.writelines(kept)
+
+
+def _lines(path: Path) -> list[bytes]:
+    return path.read_bytes().splitlines(keepends=True) if path.exists() else []
+
+
+def _is_after(line: bytes, step: int) -> bool:
+    row = parse_row(line)
+    return row is not None and row["step"] > step
 
 
 def _make_checkpoints_folder(run_dir: Path, folder: Path) -> Path:
     """If the run's checkpoints lie on another file system they stay on it, behind a link."""
     own, aside = run_dir / "checkpoints", folder / "checkpoints"
-    folder.mkdir(exist_ok=True)
     if (own.is_symlink() or own.is_mount()) and not aside.exists():
         (own / folder.name).mkdir(exist_ok=True)
         aside.symlink_to(Path("..", own.name, folder.name))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pretrain.config import Config
 from pretrain.errors import StoppedError
 from pretrain.parallel.signals import stop_requested
-from pretrain.runs.backlog import ARCHIVE_VARIABLE, Request, due_requests, forget_after, requests
+from pretrain.runs.backlog import ARCHIVE_VARIABLE, Request, due_requests, requests
 from pretrain.tracking.address import OFF, choose_address
 
 _FOLLOWER = "pretrain.cluster.follower"
@@ -24,12 +24,11 @@ def is_evaluated(config: Config, step: int) -> bool:
 
 
 @contextlib.contextmanager
-def evaluating(config: Config, step: int) -> Iterator[Callable[[int], None]]:
+def evaluating(config: Config) -> Iterator[Callable[[int], None]]:
     """For rank 0. Yield a function that asks for a step, before that step is saved.
 
     Leaving waits for nothing: what is unfinished stays due, with the samples that it has.
     """
-    forget_after(config.run_dir, step)
     _drop_if_off(config)
     follower = _start(config, finish=False) if config.evaluation.every else None
 

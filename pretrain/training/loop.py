@@ -12,13 +12,14 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from pretrain.checkpoint.saving import Saver
+from pretrain.checkpoint.saving import Saver, prune
+from pretrain.config import Config
 from pretrain.errors import UserError
 from pretrain.parallel.signals import stop_requested
 from pretrain.parallel.watchdog import startup_timeout
 from pretrain.parallel.world import all_reduce_sums
-from pretrain.runs.backlog import due_steps
-from pretrain.runs.metrics import METRICS
+from pretrain.runs.metrics import METRICS, MOST_SKIPS_IN_A_ROW
+from pretrain.runs.pins import protected_steps, unpin
 
 from .evaluating import evaluating, is_evaluated
 from .parent_check import changed_parent_warning
@@ -29,8 +30,6 @@ from .speed import peak_flops, speed
 from .state import take_snapshot
 from .trainer import Trainer
 
-_MOST_SKIPS_IN_A_ROW = 10
-
 
 def run_loop(
     trainer: Trainer,
@@ -39,15 +38,15 @@ def run_loop(
 ) -> None:
     """Train to the last step, or until a signal reaches any rank, and save that step."""
     spec, config = trainer.spec, trainer.spec.config
-    spared = functools.partial(due_steps, config.run_dir)
-    saver, skips = Saver(config, check_lock, config.run_dir / METRICS, spared), 0
+    on_saved = functools.partial(_release_old_steps, config)
+    saver, skips = Saver(config, check_lock, config.run_dir / METRICS, on_saved), 0
     periods = [x for x in (config.checkpoint.every, config.checkpoint.milestone_every) if x]
     with contextlib.ExitStack() as stack:
         leader = dist.get_rank() == 0
         report = stack.enter_context(reporting(spec, trainer.step)) if leader else lambda _: None
         step_profiler = stack.enter_context(profiling(config, trainer.step))
         stack.callback(saver.wait)
-        ask = stack.enter_context(evaluating(config, trainer.step)) if leader else lambda _: None
+        ask = stack.enter_context(evaluating(config)) if leader else lambda _: None
         if (warning := changed_parent_warning(trainer)) and leader:
             tqdm.write(warning, sys.stderr)
 
@@ -63,7 +62,7 @@ def run_loop(
 
             if row["grad_norm"] is not None:
                 skips = 0 if math.isfinite(row["grad_norm"]) else skips + 1
-            if skips == _MOST_SKIPS_IN_A_ROW:
+            if skips == MOST_SKIPS_IN_A_ROW:
                 raise UserError(
                     f"the gradient was not finite for {skips} steps in a row, up to step {step}; "
                     "lower train.lr or set data.skip_batches, and run again to resume"
@@ -89,6 +88,13 @@ def _step(trainer: Trainer) -> dict[str, Any]:
     result = trainer.train_step()
     pace = speed(spec, result.pairs, time.perf_counter() - started, peak_flops(trainer.device))
     return row | {"loss": result.loss, "grad_norm": result.grad_norm} | pace | result.metrics
+
+
+def _release_old_steps(config: Config) -> None:
+    """With a new checkpoint, the run needs neither the step it started from nor its older ones."""
+    for source in filter(None, (config.init_from, config.run_dir)):
+        unpin(source, config.run_dir)
+    prune(config.run_dir, config.checkpoint, protected_steps(config.run_dir))
 
 
 def _any_rank_wants_to_stop(device: torch.device) -> bool:

@@ -20,6 +20,7 @@ from pretrain.parallel.watchdog import Watchdog, startup_timeout
 from pretrain.parallel.world import Channel, SharedError, check_devices, connect
 from pretrain.runs.folder import FAILURE, STACKS, check_run_folder, record_failure
 from pretrain.runs.lock import Lock, locked
+from pretrain.runs.rewinding import go_back
 
 from .fitting import check_fit
 from .preflight import RunSpec, preflight
@@ -100,6 +101,10 @@ class _Rank:
         form_groups(parallel, device)
         trainer = Trainer(spec, device)
         restore(trainer, self.channel)
+        self._check_lock()
+        with self.channel.sharing_errors():
+            if self.number == 0:
+                go_back(self.config, trainer.step, spec.description.phases, spec.rewinds)
         if spec.resume and trainer.step != spec.resume.step:  # that one proved to be damaged
             trainer.follow(self._agreed_spec(steering))
         return trainer

@@ -15,7 +15,6 @@ from pretrain.data.loader import validation_sequences
 from pretrain.data.packed_windows import PackedWindows
 from pretrain.runs.folder import SKIPPED, open_run_folder
 from pretrain.runs.metrics import append_metrics
-from pretrain.runs.rewinding import set_aside
 from pretrain.runs.rows import append_rows
 from pretrain.tracking import mirroring
 
@@ -31,10 +30,10 @@ _TOKENS_SHOWN = 32  # of each sequence of a skipped batch
 def reporting(spec: RunSpec, step: int) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Yield a function that takes each step's row of metrics."""
     config = spec.config
-    if spec.rewinds:
-        set_aside(config.run_dir, step)
     record = open_run_folder(config, step, spec.description.phases, spec.steering.rewind)
     print(*_opening_lines(spec, step), *steering_lines(spec, record), sep="\n", file=sys.stderr)
+    if record.reached > step:
+        print(f"Steps up to {record.reached:,} were not saved, and are repeated.", file=sys.stderr)
     interval = 0.2 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOG_LINES
     validation = ""
 

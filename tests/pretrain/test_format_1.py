@@ -15,9 +15,13 @@ import torch
 from data_prep.dataset import Dataset
 from data_prep.prepare import prepare
 from pretrain.checkpoint.finding import latest_checkpoint
+from pretrain.checkpoint.format import write_manifest
+from pretrain.checkpoint.saving import prune
 from pretrain.cli.main import main
+from pretrain.config.run import CheckpointConfig
 from pretrain.runs.loading import load_config
 from pretrain.runs.metrics import read_metrics
+from pretrain.runs.pins import protected_steps
 from pretrain.runs.rows import read_rows
 from tests.pretrain.small_runs import assert_same_curve, in_layout, metrics_of
 from tests.pretrain.steering import launch, train
@@ -77,6 +81,19 @@ def test_the_run_is_inspected_extended_changed_and_rewound(tmp_path, capsys):
     tokens = read_metrics(Path("run/rewound-1"))[-1]["tokens"]
     assert tokens == (3 * first.global_batch + 1) * first.seq_len
     assert_same_curve(read_metrics(Path("run")), list(read_rows(Path("unbroken.jsonl"))))
+
+
+@pytest.mark.parametrize("is_finished", [False, True])
+def test_its_checkpoint_outlasts_newer_ones_only_if_it_ended_the_schedule(is_finished):
+    old = latest_checkpoint(Path("run")).path
+    manifest = json.loads((old / "manifest.json").read_text())
+    del manifest["crc32"]
+    if is_finished:
+        manifest["settings"]["train"]["steps"] = manifest["step"]
+    write_manifest(old, manifest)
+    old.with_name("step-00000099").mkdir()
+    prune(Path("run"), CheckpointConfig(keep=1), protected_steps(Path("run")))
+    assert old.exists() == is_finished
 
 
 @pytest.mark.parametrize("model", ["run", "export"])

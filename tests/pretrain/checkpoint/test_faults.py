@@ -13,6 +13,7 @@ from pretrain.checkpoint.finding import checkpoint_path
 from pretrain.checkpoint.format import Checkpoint
 from pretrain.errors import UserError
 from pretrain.runs.metrics import read_metrics
+from pretrain.runs.rows import append_rows, read_rows
 from pretrain.training.preflight import preflight
 from tests.pretrain.attempts import KEYS, assert_ends_unbroken, attempt, before_step, kept
 from tests.pretrain.small_runs import command, small_config
@@ -73,9 +74,15 @@ def flip_a_bit(path, offset):
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(config, unbroken, file, offset):
     shutil.copytree(unbroken, config.run_dir)
     flip_a_bit(checkpoint_path(config.run_dir, 6) / file, offset)
+    append_rows(config.run_dir / "evaluations.jsonl", [{"step": 4}, {"step": 6}])
+    (config.run_dir / "evaluation-6-ab12cd").mkdir()
     log = assert_ends_unbroken(config, unbroken)
     assert log.count("step-00000006 is damaged") == 1
-    assert kept(config.run_dir)[-1] == "unusable-1-step-00000006"
+    aside = config.run_dir / "rewound-1"
+    assert kept(aside) == ["step-00000006"]
+    assert list(config.run_dir.glob("**/evaluation-6-*")) == [aside / "evaluation-6-ab12cd"]
+    for place, steps in ((config.run_dir, [4]), (aside, [4, 6])):
+        assert [row["step"] for row in read_rows(place / "evaluations.jsonl")] == steps
 
 
 def test_no_flipped_bit_goes_unseen(unbroken, tmp_path):

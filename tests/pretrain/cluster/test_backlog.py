@@ -15,7 +15,7 @@ from pretrain.cluster.status import run_status
 from pretrain.evaluation.store import Store
 from pretrain.report.runs import load_groups
 from pretrain.runs.backlog import Request, due_steps
-from pretrain.runs.rewinding import set_aside
+from pretrain.runs.rewinding import go_back
 from pretrain.runs.rows import read_rows
 from pretrain.training.train import train
 from tests.pretrain.attempts import KEYS, assert_ends_unbroken, attempt, before_step, kept
@@ -56,7 +56,7 @@ def test_a_step_is_kept_through_a_kill_and_a_failure_stops_nothing(data, unbroke
     assert (found["step"], found["score"]) == (3, expected["score"])
 
 
-def test_a_rewind_is_not_undone_by_an_evaluation_in_flight(unbroken, tmp_path, monkeypatch):
+def test_a_rewind_is_not_undone_by_an_evaluation_in_flight(data, unbroken, tmp_path, monkeypatch):
     run, join_parts = shutil.copytree(unbroken, tmp_path / "run"), Store.join_parts
     assert main(["eval", str(run), "--step=4", *BY_HAND, f"--out={tmp_path}/4"]) == 0
     assert main(["eval", str(run), "--step=6", *BY_HAND, f"--out={tmp_path}/6"]) == 0
@@ -64,7 +64,8 @@ def test_a_rewind_is_not_undone_by_an_evaluation_in_flight(unbroken, tmp_path, m
     found = load_groups([run])[0].by_step(("perplexity", 32, "greedy"))
     assert {step: row["score"] for step, row in found.items()} == scores
 
-    monkeypatch.setattr(Store, "join_parts", lambda x: (set_aside(run, 4), join_parts(x)))
+    config = small_config(data, run, *KEYS)
+    monkeypatch.setattr(Store, "join_parts", lambda x: (go_back(config, 4), join_parts(x)))
     assert main(["eval", str(run), "--step=6", *BY_HAND, f"--out={tmp_path}/6"]) == 0
     assert [row["step"] for row in read_rows(run / "evaluations.jsonl")] == [4]
 

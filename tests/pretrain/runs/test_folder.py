@@ -18,11 +18,17 @@ from pretrain.errors import UserError
 from pretrain.runs.code_version import code_version
 from pretrain.runs.folder import check_run_folder, open_run_folder, read_record
 from pretrain.runs.metrics import append_metrics, end_of_step, read_metrics
+from pretrain.runs.rewinding import go_back
+
+
+def start(config, step):
+    go_back(config, step)
+    open_run_folder(config, step)
 
 
 def started(run_dir, last=5):
     config = Config(run_dir=run_dir)
-    open_run_folder(config, 0)
+    start(config, 0)
     for step in range(1, last + 1):
         append_metrics(run_dir, {"step": step, "loss": 1 / step})
     return config
@@ -62,7 +68,7 @@ def test_a_resume_reads_only_the_end(tmp_path):
     with (tmp_path / "metrics.jsonl").open("ab") as file:
         file.writelines(b'{"step": %d, "%s": 0}\n' % (n, b"x" * 10_000) for n in range(6, 1000))
     before = bytes_read()
-    open_run_folder(config, 990)
+    start(config, 990)
     assert bytes_read() - before < 1e6
     assert steps(tmp_path) == list(range(1, 991))
 
@@ -72,7 +78,7 @@ def test_a_line_that_was_cut_off_is_dropped_unless_its_row_is_whole(tmp_path, cu
     config, path = started(tmp_path), tmp_path / "metrics.jsonl"
     os.truncate(path, path.stat().st_size - cut)
     assert steps(tmp_path)[-1] == kept
-    open_run_folder(config, 5)
+    start(config, 5)
     append_metrics(tmp_path, {"step": 6})
     assert steps(tmp_path) == [*range(1, kept + 1), 6]
 
@@ -157,7 +163,7 @@ def test_a_kill_at_any_moment_leaves_a_folder_that_opens(tmp_path, monkeypatch, 
         check_run_folder(folder)
         if rows:
             assert "train" in yaml.safe_load((folder / "config.yaml").read_text())
-        open_run_folder(Config(run_dir=folder), step)
+        start(Config(run_dir=folder), step)
         assert steps(folder) == list(range(1, step + 1))
 
 

@@ -15,7 +15,8 @@ from pretrain.config.data import DataConfig
 from pretrain.errors import UserError
 from pretrain.runs.folder import open_run_folder, read_record
 from pretrain.runs.metrics import read_metrics
-from pretrain.runs.rewinding import rewind_target, set_aside
+from pretrain.runs.pins import pin, unpin
+from pretrain.runs.rewinding import go_back, rewind_target
 from pretrain.runs.rows import append_rows, read_rows
 from pretrain.training.notices import without_effect
 from tests.pretrain.attempts import kept
@@ -32,6 +33,11 @@ def story(data, folder):
     for name in ("export-2", "export-6", "evaluation-6-ab12cd"):
         (folder / "spiked" / name).mkdir()
     run = Run(data, shutil.copytree(folder / "spiked", folder / "run"), *KEYS)
+    extended = Run(data, shutil.copytree(folder / "spiked", folder / "extended"), *KEYS)
+    pin(extended.folder, 4, folder / "child")
+    extended.train("train.steps=12", "checkpoint.keep=1")
+    again = Run(data, shutil.copytree(folder / "spiked", folder / "again"), *KEYS)
+    again.train("checkpoint.keep=1", "checkpoint.every=1", rewind=4)
     return [run.train(SKIP, f"train.stop_after={stop}", rewind=2) for stop in (3, 6)]
 
 
@@ -76,18 +82,36 @@ def test_what_came_after_is_a_run_of_its_own(told):
     assert read_record(folder / "run").starts[1].rewind.key is None  # it began as a copy
 
 
+def test_a_finished_schedule_a_pinned_step_and_a_rewinds_target_are_kept(told):
+    assert kept(told[0] / "extended") == ["step-00000004", "step-00000006", "step-00000012"]
+    assert kept(told[0] / "again") == ["step-00000004", "step-00000006"]
+
+
+def test_a_rewind_may_not_take_away_a_step_that_a_queued_job_needs(spiked, tmp_path):
+    pin(spiked.folder, 6, spiked.folder / "export-6")
+    pin(checkpoint_path(spiked.folder, 4), 4, tmp_path / "child")
+    assert spiked.spec(rewind=4).rewinds
+    with pytest.raises(UserError, match=f"queued for {tmp_path}/child, and needs step 4"):
+        spiked.spec(rewind=2)
+    unpin(spiked.folder, tmp_path / "child")
+    assert spiked.spec(rewind=2).rewinds
+
+
 def test_only_another_attempt_rewinds_again(data, told):
     run = Run(data, told[0] / "run", *KEYS, SKIP)
     assert not run.spec("parallel.data=2", "checkpoint.every=1", rewind=2).rewinds
     assert run.spec("data.skip_batches=[3-4]", rewind=2).resume.step == 2
     assert run.spec(rewind=4).resume.step == 4
+    with pytest.raises(UserError, match="To extend it, leave the flag out"):
+        run.spec("train.steps=60", rewind=2)
 
 
 def start(config, asked):
     """What a job does to its folder."""
-    if target := rewind_target(config, asked):
-        set_aside(config.run_dir, target.step)
-    open_run_folder(config, (target or latest_checkpoint(config.run_dir)).step, (), asked)
+    target = rewind_target(config, asked)
+    step = (target or latest_checkpoint(config.run_dir)).step
+    go_back(config, step, rewinds=bool(target))
+    open_run_folder(config, step, (), asked)
 
 
 class Killed(BaseException):
@@ -122,6 +146,8 @@ def test_a_rewind_that_is_cut_short_loses_nothing(spiked, tmp_path, monkeypatch,
             break
         has_begun = read_record(config.run_dir) != read_record(spiked.folder)
         start(config, asked)
+        folders = [x.name for x in config.run_dir.glob("rewound-*")]
+        assert folders == ["rewound-1"] * bool(asked or has_begun)
         if asked or has_begun:
             assert_set_aside(config.run_dir, spiked.folder)
         last = 2 if asked or has_begun else 6

@@ -24,7 +24,7 @@ from pretrain.runs import folder as run_folder
 from pretrain.runs.folder import open_run_folder, read_record
 from pretrain.runs.lock import locked
 from pretrain.runs.metrics import append_metrics, read_metrics
-from pretrain.runs.rewinding import set_aside
+from pretrain.runs.rewinding import go_back
 from pretrain.tracking import mirror, mirroring, tracking_uri
 from pretrain.tracking.address import choose_address
 from pretrain.tracking.store import connected
@@ -72,7 +72,9 @@ class Run:
         sources = {
             k: StoredSource(x, 1, 0, "") for k, x in (fingerprints or {"web": "ab12"}).items()
         }
-        open_run_folder(config, step, [Phase(0, 8, 4096, "concatenate", sources, {})])
+        phases = [Phase(0, 8, 4096, "concatenate", sources, {})]
+        go_back(config, step, phases)
+        open_run_folder(config, step, phases)
         return config
 
     def train(self, first, last, **values):
@@ -115,11 +117,10 @@ def uploaders(pid=None):
     return [child for child in children if "uploader" in " ".join(child.cmdline())]
 
 
-def test_a_rewound_run_is_a_new_one_beside_the_old(run):
+def test_steps_trained_again_at_another_rate_are_a_new_run_beside_the_old(run):
     run.open()
     run.train(1, 4, spike=1)
     sync(run.folder, run.uri)
-    set_aside(run.folder, 2)
     run.open(2, lr=0.5)
     run.train(3, 5, spike=0)
     sync(run.folder, run.uri)
@@ -153,22 +154,24 @@ def test_an_offline_run_is_uploaded_from_its_folder_alone_and_only_once(run, cap
     assert sorted(times) == [round(1000 * row["unix_time"]) for row in read_metrics(moved)]
 
 
-def test_a_crash_and_a_resume_with_other_settings_leave_one_run_with_each_step_once(run):
+def test_a_crash_and_a_change_after_its_repeats_leave_one_run_with_each_step_once(run):
     run.open(lr=0.25)
     run.train(1, 8, speed=1)
     assert sync(run.folder, run.uri).status == "KILLED"
-    run.open(4, lr=0.5, fingerprints={"web": "ab12", "code@2": "cd34"})
+    run.open(4, lr=0.25)
     run.train(5, 6, speed=2, validation_loss=3)
     sync(run.folder, run.uri)
-    run.train(7, 10, speed=2)
+    run.train(7, 8, speed=2)
+    run.open(8, lr=0.5, fingerprints={"web": "ab12", "code@2": "cd34"})
+    run.train(9, 10, speed=2)
     sync(run.folder, run.uri)
     assert run.history() == losses(10)
     assert run.history("speed") == [(step, 1 if step <= 8 else 2) for step in range(1, 11)]
     assert run.history("validation_loss") == [(5, 3), (6, 3)]
     data = run.copy().data
     assert data.params["train.lr"] == "0.25" and "group" not in data.tags
-    assert data.tags["resume.1"] == (
-        "from step 4; train.lr: 0.25 -> 0.5; fingerprint.code@2: None -> cd34"
+    assert data.tags["resume.2"] == (
+        "from step 8; train.lr: 0.25 -> 0.5; fingerprint.code@2: None -> cd34"
     )
 
 
@@ -180,7 +183,7 @@ def test_a_start_from_nothing_replaces_its_own_failed_attempt_and_no_other_run(r
     assert run.history("attempt") == [(1, 2), (2, 2)]
     run.open(lr=1)
     sync(run.folder, run.uri)
-    assert len(run.copies()) == 2
+    assert sorted(x.info.run_name for x in run.copies()) == ["my run", "my run/rewound-1"]
 
 
 @pytest.mark.parametrize("fate", ["drop", "lose the answer"])

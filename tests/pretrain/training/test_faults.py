@@ -12,8 +12,10 @@ import torch.distributed as dist
 
 from pretrain.checkpoint.finding import latest_checkpoint
 from pretrain.errors import RESUME_ME
+from pretrain.report.runs import load_groups
 from pretrain.runs.folder import read_record
 from pretrain.runs.metrics import read_metrics
+from pretrain.runs.rows import read_rows
 from pretrain.training.preflight import preflight
 from tests.pretrain.attempts import KEYS, assert_ends_unbroken, attempt, before_step
 from tests.pretrain.small_runs import assert_same_state, small_config
@@ -110,11 +112,32 @@ def test_a_batch_with_a_bad_gradient_is_logged_and_can_be_skipped_by_name(config
     assert_same_state(named.run_dir, config.run_dir)
 
 
-def test_repeated_skips_stop_the_run(config):
-    config.train.steps = 50
+def poison_and_die(step):
+    before_step(0, 1, poison, [2, 4])
+    before_step(0, step, raise_signal, signal.SIGKILL)
+
+
+def test_steps_that_are_repeated_after_a_kill_leave_no_trace(config):
+    config.checkpoint.every = 6
+    assert attempt(config, poison_and_die, 5)[0][0] == -signal.SIGKILL
+    assert attempt(config, poison_and_die, 7)[0] == [0, 0]
+    assert [row["step"] for row in read_rows(config.run_dir / "skipped_batches.jsonl")] == [2, 4]
+    assert not list(config.run_dir.glob("rewound-*"))
+
+
+def test_repeated_skips_stop_the_run_and_the_next_try_sets_them_aside(config):
+    config.train.steps, config.checkpoint.every = 50, 8
     codes, log = attempt(config, before_step, 0, 1, poison, range(2, 50))
     assert codes == [2, 2]
     assert log.count("not finite for 10 steps in a row, up to step 11") == 1
+
+    before, aside = read_record(config.run_dir).key, config.run_dir / "rewound-1"
+    config.train.stop_after = 9
+    codes, log = attempt(config)
+    assert codes == [0, 0] and "Rewound to step 8" in log
+    assert [len(read_metrics(x)) for x in (config.run_dir, aside)] == [9, 11]
+    assert read_record(aside).key == before != read_record(config.run_dir).key
+    assert load_groups([aside])  # the report takes it, though it has no checkpoint
 
 
 def test_a_rate_that_learns_to_be_negative_stops_the_run(data, tmp_path):
