@@ -54,8 +54,8 @@ def kept(run_dir):
     return sorted(path.name for path in (run_dir / "checkpoints").iterdir())
 
 
-def assert_ends_unbroken(config, unbroken):
-    codes, log = attempt(config)
+def assert_ends_unbroken(config, unbroken, *fault):
+    codes, log = attempt(config, *fault)
     assert codes == [0, 0], log
     assert_same_curve(read_metrics(config.run_dir), read_metrics(unbroken), limit=0)
     assert_same_state(config.run_dir, unbroken)

@@ -35,6 +35,11 @@ def die_once_saved(trainer):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def take_the_last_steps_folder(trainer):
+    (taken := evaluation_of(trainer.spec.config, 6).out).mkdir()
+    (taken / "samples.jsonl").touch()
+
+
 def test_a_step_is_kept_through_a_kill_and_a_failure_stops_nothing(data, unbroken, tmp_path):
     config = small_config(data, run := tmp_path / "run", *KEYS, *EVERY)
     assert attempt(config, before_step, 0, 5, die_once_saved)[0][0] == -signal.SIGKILL
@@ -42,9 +47,7 @@ def test_a_step_is_kept_through_a_kill_and_a_failure_stops_nothing(data, unbroke
     assert run_status(run).stages[-1][:2] == ("eval_3", "waiting")
     copy = shutil.copytree(run, tmp_path / "copy")
 
-    (taken := evaluation_of(config, 6).out).mkdir()
-    (taken / "samples.jsonl").touch()
-    log = assert_ends_unbroken(config, unbroken)
+    log = assert_ends_unbroken(config, unbroken, before_step, 0, 6, take_the_last_steps_folder)
     assert log.count("has results that are not ours") == log.count("backlog/6/log") == 1
     assert run_status(run).stages[-1][:2] == ("eval_6", "failed")
     assert (kept(run), list(run.glob("export-cache/*"))) == (["step-00000006"], [])

@@ -125,6 +125,7 @@ def test_raw_text_becomes_a_report_through_a_signal_a_requeue_and_a_kill(
     assert_same_state(run, folder / "unbroken")
     assert (run / "export-100" / "model.safetensors").exists()
     assert "perplexity by step" in (run / "report.html").read_text()
+    assert not [*run.glob("rewound-*"), *run.glob("pins/*")]
 
     assert ending(evaluation) == ("COMPLETED", 0)
     assert [x.name for x in run.glob("slurm/eval_*.log")] == [f"eval_50-{evaluation}.log"]
