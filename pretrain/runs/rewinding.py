@@ -123,10 +123,9 @@ def _changed_settings(record: RunRecord, config: Config) -> set[str]:
 
 
 def _repeats(record: RunRecord, config: Config, step: int, phases: Sequence[Phase]) -> bool:
-    """Whether the steps after `step` were never saved, and will come out as they did before."""
+    """Whether the steps after `step` are all the last start's, and will come out as they did."""
     return (
         record.starts[-1].step <= step
-        and record.status != "FINISHED"
         and not _changed_settings(record, config)
         and record.phases in ([], list(phases))  # the first release recorded none
         and not has_diverged(config.run_dir)  # a faulty device need not fail twice

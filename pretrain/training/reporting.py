@@ -33,7 +33,7 @@ def reporting(spec: RunSpec, step: int) -> Iterator[Callable[[dict[str, Any]], N
     record = open_run_folder(config, step, spec.description.phases, spec.steering.rewind)
     print(*_opening_lines(spec, step), *steering_lines(spec, record), sep="\n", file=sys.stderr)
     if record.reached > step:
-        print(f"Steps up to {record.reached:,} were not saved, and are repeated.", file=sys.stderr)
+        print(f"The unsaved steps up to {record.reached:,} are trained again.", file=sys.stderr)
     interval = 0.2 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOG_LINES
     validation = ""
 
