@@ -65,16 +65,25 @@ def checked_window(window: int | None) -> int | None:
 
 
 def check_values(inputs: Inputs) -> None:
-    if not inputs.q.is_cpu:  # looking at values would stall the device
-        return
-    for name in ("rate", "exposure"):
-        tensor = getattr(inputs, name)
-        if tensor is not None and (tensor < 0).any():
-            raise ValueError(f"{name} must not be negative; its least is {tensor.min().item():g}")
+    check_signs(rate=inputs.rate, exposure=inputs.exposure)
     for name in ("clock", "doc_ids"):
-        tensor = getattr(inputs, name)
-        if tensor is not None and (tensor[..., 1:] < tensor[..., :-1]).any():
-            raise ValueError(f"{name} must never decrease along the sequence")
+        if (tensor := getattr(inputs, name)) is not None:
+            falls = tensor[..., 1:] < tensor[..., :-1]
+            _refuse_any(falls, f"{name} must never decrease along the sequence")
+
+
+def check_signs(**gates: Tensor | None) -> None:
+    for name, tensor in gates.items():
+        if tensor is not None:
+            _refuse_any(tensor < 0, f"{name} must not be negative")
+
+
+def _refuse_any(is_wrong: Tensor, message: str) -> None:
+    """Where reading the answer would stall a device or cut a graph, the device asserts it."""
+    if not is_wrong.is_cpu or torch.compiler.is_compiling():
+        torch._assert_async(~is_wrong.any(), message)
+    elif is_wrong.any():
+        raise ValueError(message)
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from .arguments import (
     Inputs,
     causal_block,
+    check_signs,
     checked,
     checked_window,
     cutoff_of,
@@ -58,7 +59,7 @@ def decoding_step(
     tolerance: float = 1e-5,
     backend: str = "auto",
 ) -> Step:
-    """`attention` for one query a head, with no gradient and no check of the gates' values.
+    """`attention` for one query a head, with no gradient and no check of the clock.
 
     Args:
         bounds: `key_bounds` of k and exposure. None prunes nothing.
@@ -98,6 +99,8 @@ def _step(
     clock: Tensor | None, key_mask: Tensor | None, bounds: Tensor | None, length: Tensor | None,
     window: int | None, scale: float, tolerance: float, backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    # The bounds have the least exposure, so the cache need not be read for it.
+    check_signs(rate=rate, exposure=exposure if bounds is None else bounds[..., 1])
     on_host = q.is_cpu and backend == "cpu"
     if on_host and length is not None:
         n, length = int(length), None

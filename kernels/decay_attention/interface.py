@@ -233,8 +233,7 @@ def _has_tangent(x: Tensor | None) -> bool:
 
 def _unpruned_block(inputs: Inputs, window: int | None, scale: float | None) -> Block:
     """For the paths that are plain torch. The operator checks the values of the others."""
-    if not torch.compiler.is_compiling():
-        check_values(inputs)
+    check_values(inputs)
     return causal_block(with_clock(inputs), scale_of(inputs.q, scale), math.inf, window)
 
 

@@ -162,6 +162,8 @@ def test_the_way_for_other_devices_gives_the_same(monkeypatch):
     [
         ({"q": torch.ones(1, 2, 2, 16)}, "one query a head"),
         ({"q": torch.ones(1, 2, 1, 16, requires_grad=True)}, "no gradient"),
+        ({"rate": -torch.ones(1, 2, 1)}, "rate must not be negative"),
+        ({"rate": torch.ones(1, 2, 1), "bounds": -torch.ones(1, 1, 2)}, "exposure must not be"),
         ({"bounds": torch.ones(1, 2, 2)}, "bounds must be"),
         ({"length": torch.tensor(10)}, "from 1 to the cache's 9"),
         ({"length": torch.tensor([3])}, "length must be"),

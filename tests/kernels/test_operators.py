@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.autograd import forward_ad
 
 from decay_attention import attention, cpu_backend, interface, ring_attention
-from decay_attention.arguments import Inputs
+from decay_attention.arguments import Inputs, check_values
 from decay_attention.boundaries import Boundaries
 from decay_attention.method_table import METHODS
 
@@ -111,6 +111,18 @@ def test_bad_values_are_refused_when_compiled_too():
     inputs["rate"][0, 0, 3] = -1
     with pytest.raises(ValueError, match="rate must not be negative"):
         run(inputs, compiled())
+
+
+@pytest.mark.parametrize("name", ["rate", "exposure", "clock"])
+def test_on_another_device_bad_values_are_asserted_there(name, monkeypatch):
+    inputs = make_inputs(20)
+    tensors = Inputs(*map(inputs.get, Inputs._fields))
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.Tensor, "__bool__", lambda _: pytest.fail("read on the host"))
+    check_values(tensors)
+    inputs[name][0, 0, 3] = -1e9
+    with pytest.raises(RuntimeError, match=f"{name} must n"):
+        check_values(tensors)
 
 
 def check_compiled_ring():
