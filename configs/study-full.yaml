@@ -16,9 +16,9 @@ sweep:
     evaluation.length_scale=reach evaluation.lengths=2k
   - model.encoding=alibi+qdecay model.qdecay.floor=1 seed=0,1,2 evaluation.tasks=facts
     evaluation.length_scale=reach evaluation.lengths=2k
-  # The default ratio makes the smaller base 1 here. This one makes it 100.
+  # The paper's ratio makes the smaller base 1 here. The default makes it 100.
   - model.encoding=rope seed=0,1,2 evaluation.tasks=[facts,facts:salience]
-    evaluation.lengths=[128,256,512] evaluation.decoders=[greedy,pcd,pcd:ratio=0.01]
+    evaluation.lengths=[128,256,512] evaluation.decoders=[greedy,pcd:ratio=1e-4,pcd:ratio=0.01]
 
   # The main rows, with distractors and with the length scale: to 2K, and on fewer samples at 16K.
   - model.encoding=nope,fox,fox+qdecay seed=1,2

@@ -25,7 +25,9 @@ def scores(pcd: PCD, length: int, dimension: int, base: float) -> dict[str, Tens
     """Each is [length]."""
     pairs = dimension // 2
     frequencies = base ** -(torch.arange(pairs, dtype=torch.float64) / pairs)
-    faster = frequencies * over_rotation(pairs, pcd.alpha, pcd.ratio, frequencies.device)
+    faster = frequencies * over_rotation(
+        pairs, pcd.alpha, pcd.ratio_for([base]), frequencies.device
+    )
     distances = torch.arange(length)[:, None]
     standard, local = ((distances * theta).cos().mean(1) for theta in (frequencies, faster))
     contrasted = (1 + pcd.beta) * standard - pcd.beta * local
@@ -62,9 +64,10 @@ def main() -> None:
         pcd = decoder_named(options.decoder)
         if not isinstance(pcd, PCD):
             parser.error("--decoder must be pcd, with or without options")
+        smaller = options.base * pcd.ratio_for([options.base])
         title = (
             f"One attention layer: d = {options.dimension}, B = {options.base:,.0f}, "
-            f"B′ = {options.base * pcd.ratio:g}, α = {pcd.alpha:g}, β = {pcd.beta:g}"
+            f"B′ = {smaller:g}, α = {pcd.alpha:g}, β = {pcd.beta:g}"
         )
         curves = scores(pcd, options.length, options.dimension, options.base)
         plot(curves, title).savefig(options.out, dpi=110)

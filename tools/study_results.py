@@ -247,7 +247,7 @@ def decoding(study: Study) -> None:
         print(f"rope, salience at {length} by seed: {by_seed}")
     header = ["", "Decoder", "Length", "Salience", "In the top 8, %"]
     header += ["PCD's gain in salience", "in recall"]
-    cases = (("rope", "pcd"), ("rope", "pcd:ratio=0.01"), (QDECAY, "pcd"))
+    cases = (("rope", "pcd:ratio=1e-4"), ("rope", "pcd:ratio=0.01"), (QDECAY, "pcd"))
     table("PCD", header, (row_of(*case, n) for case in cases for n in LENGTHS[:3]))
 
 

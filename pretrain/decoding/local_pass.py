@@ -48,6 +48,7 @@ class LocalPass:
             x: (parts_named("Rope", x), parts_named("QDecay", x)) for x in encodings(model)
         }
 
+    @functools.cached_property
     def bases(self) -> set[float]:
         found = {rotary_base(x, name) for x, names in self.rotaries.items() for name in names}
         found |= {rope.base for ropes, _ in self.encodings.values() for rope in ropes}

@@ -8,7 +8,7 @@ instead: doubled, it would need twice the activations, and more than twice the t
 import copy
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
 from weakref import WeakSet
@@ -29,6 +29,7 @@ from .two_rows import fast_two_row_linear
 
 _PER_ROW = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids")
 LONG_PROMPT = 512  # tokens
+PAPERS_RATIO = 1e-4
 _RESPONSIVE: WeakSet[Any] = WeakSet()
 
 
@@ -37,14 +38,19 @@ class PCD(Decoder):
     """How far the slow pairs move toward the frequencies of the smaller base."""
     beta: Annotated[float, Field(ge=0, le=1e9)] = 2.5
     """The strength of the contrast. 0 is plain decoding."""
-    ratio: Annotated[float, Field(ge=1e-12, le=1)] = 1e-4
-    """The smaller base, as a share of the model's."""
+    ratio: Annotated[float, Field(ge=1e-12, le=1)] | None = None
+    """The smaller base, as a share of the model's. Default: see `ratio_for`."""
     gamma: Count = 30
     """How many of the standard pass's best tokens may be chosen."""
     rate_factor: Annotated[float, Field(ge=1, le=1e9)] = 2.0
     """Without rotation, the local pass decays this many times as fast."""
     gate_floor: Annotated[float, Field(ge=0, le=1e9)] = 1.0
     """Before that, it raises QDecay's gate to at least this."""
+
+    def ratio_for(self, bases: Collection[float]) -> float:
+        """`ratio`, or the paper's. Where that would take a base B to 1 or less, B goes to √B."""
+        least = min(bases, default=math.inf)
+        return self.ratio or (PAPERS_RATIO if least * PAPERS_RATIO > 1 else least**-0.5)
 
     def contrast(self, standard: Tensor, local: Tensor) -> Tensor:
         """(1 + β)·L − β·L* for the top γ tokens of L, and −inf for the others."""
@@ -90,8 +96,8 @@ class PCD(Decoder):
         if model not in _RESPONSIVE:
             _check_response(model, local_pass)
             _RESPONSIVE.add(model)
-        for base in local_pass.bases():
-            if self.beta and base * self.ratio <= 1:
+        for base in local_pass.bases:
+            if self.beta and self.ratio and base * self.ratio <= 1:
                 warnings.warn(
                     f"PCD's smaller base is B' = {self.ratio:g} × {base:g} = {base * self.ratio:g}"
                     f", so its frequencies do not fall from pair to pair; a ratio above "
@@ -108,7 +114,9 @@ class PCD(Decoder):
         _check_inputs(inputs, batch)
         doubled = {name: _doubled(name, inputs[name], batch) for name in _PER_ROW if name in inputs}
         rows = torch.arange(2 * batch, device=given.device) >= batch
-        locality = Locality(self.alpha, self.ratio, self.rate_factor, self.gate_floor)
+        locality = Locality(
+            self.alpha, self.ratio_for(local_pass.bases), self.rate_factor, self.gate_floor
+        )
         if given.shape[1] >= LONG_PROMPT and _can_take_turns(inputs):
             return _in_turn(
                 lambda local: local_pass.on(rows[:batch] | local, locality), forward, inputs

@@ -11,6 +11,8 @@ from pretrain.config.task_names import HARNESS, LOOKUP_TASKS, generates_text, pa
 from pretrain.decoding import decoder_named
 from pretrain.decoding.batch import left_padded
 from pretrain.decoding.decoder import Decoder, Rewriter
+from pretrain.decoding.local_pass import LocalPass
+from pretrain.decoding.pcd import PAPERS_RATIO, PCD
 from pretrain.decoding.prompts import encode
 from pretrain.errors import UserError
 from pretrain.runs.rows import Row
@@ -96,7 +98,18 @@ class CellPlanner:
             return ["greedy"]  # perplexity and `inside` use no decoder
         if self._settings.chat:
             encode(self._tokenizer, "a", chat=True)
-        return self._settings.decoder_grid() or ["greedy", *["pcd"] * (mode == "salience")]
+        texts = self._settings.decoder_grid() or ["greedy", *["pcd"] * (mode == "salience")]
+        return list(dict.fromkeys(map(self._with_ratio, texts)))
+
+    def _with_ratio(self, text: str) -> str:
+        """A result that names no ratio has the paper's, so any other default is spelt out."""
+        decoder = decoder_named(text)
+        if not isinstance(decoder, PCD) or decoder.ratio:
+            return text
+        ratio = decoder.ratio_for(LocalPass(self._model).bases)
+        return (
+            text if ratio == PAPERS_RATIO else f"{text}{',' if ':' in text else ':'}ratio={ratio:g}"
+        )
 
     def _usable(self, text: str, name: str) -> Decoder:
         decoder = decoder_named(text)

@@ -228,9 +228,16 @@ def test_continuations_are_scored_as_the_formulas_say(kind):
         assert_close(found.contrasted, formulas.pcd(model, tokens)[first:])
 
 
+@pytest.mark.filterwarnings("error:PCD")
+@pytest.mark.parametrize(("base", "ratio"), [(1e4, 0.01), (100, 0.1), (2e4, 1e-4)])
+def test_the_default_ratio_never_takes_the_base_to_1(base, ratio):
+    model = build("llama", rope_theta=base)
+    assert_close(steps(PCD(), model, PROMPTS)[1], steps(PCD(ratio=ratio), model, PROMPTS)[1])
+
+
 def test_a_base_of_1_runs_with_a_warning():
     with pytest.warns(UserWarning, match="B' = 0.0001 × 10000 = 1,"):
-        assert len(steps(PCD(), build("llama", rope_theta=1e4), PROMPTS)[0]) == 3
+        assert len(steps(PCD(ratio=1e-4), build("llama", rope_theta=1e4), PROMPTS)[0]) == 3
 
 
 @pytest.mark.parametrize("kind", ["nope", "gpt2"])
