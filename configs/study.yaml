@@ -34,3 +34,4 @@ sweep:
   - model.encoding=nope,p-rope,fox,fox+qdecay,rope+gape,nope+gape seed=0
   - model.encoding=alibi+qdecay model.qdecay.gate=sigmoid,softplus seed=0,1,2
   - model.encoding=alibi+qdecay model.qdecay.floor=1 seed=0,1,2
+  - model.encoding=rope seed=0,1,2 evaluation.rope_scaling=yarn evaluation.rope_factor=16

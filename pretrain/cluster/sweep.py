@@ -76,6 +76,8 @@ def expand(
                     ours = essentials(config.record())
                     alike = (x for x, its in existing.items() if not _first_change(its, ours))
                     config.run_dir = next(alike, run)
+        if _is_ropes_row(config, given):
+            continue
         trainings.setdefault(training, config)
         if any(x.run_dir == config.run_dir and not _share_training(x, config) for x in cells):
             raise UserError(f"two runs would share {run}; give values whose names differ")
@@ -84,6 +86,12 @@ def expand(
     for run_cells in by_run(cells):
         _warn_of_hidden_results(run_cells)
     return folder, cells
+
+
+def _is_ropes_row(config: Config, given: set[str]) -> bool:
+    """Whether a row that stretches RoPE has met another encoding, from the command line."""
+    stretches = config.evaluation.rope_scaling and "evaluation.rope_scaling" not in given
+    return bool(stretches) and "rope" not in config.model.sections and "model.encoding" in given
 
 
 def by_run(cells: Sequence[Config]) -> list[list[Config]]:

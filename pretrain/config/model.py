@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 from pydantic import Field, create_model, model_validator
 
 from .encoding_parts import EncodingParts, parts_of
-from .model_options import BUILTIN_MIXINGS, USER_KEYS, ModelOptions
+from .model_options import BUILTIN_MIXINGS, USER_KEYS, ModelOptions, has_stock_options
 from .section import Count, NonNegative, Positive, Section
 from .whole_numbers import Tokens
 
@@ -137,7 +137,7 @@ class ModelConfig(_Options):  # type: ignore[misc]
     layer_windows: list[Annotated[Tokens, Field(ge=0, lt=1 << 31)]] = []
     """Such a pattern of sliding windows, in keys. 0 is no window."""
     length_scale: Literal[LengthScaleKind, "auto"] = "none"
-    """Sharpen queries past the trained length. `auto` is `reach` under QDecay, and else `none`."""
+    """Sharpen queries past the trained length. `auto` is `reach`, but for plain RoPE."""
     trained_length: TrainedLength | None = None
     """T in the length scale and the cutoff. Default: the longest `train.seq_len` trained at."""
     layers: Count = 2
@@ -191,7 +191,9 @@ class ModelConfig(_Options):  # type: ignore[misc]
         if self.local_mixing == "none" and self.local_mixing_options:
             raise ValueError("model.local_mixing_options needs a model.local_mixing; give one")
         if self.length_scale == "auto":
-            self.length_scale = "reach" if any(x.gate == "qdecay" for x in self.parts) else "none"
+            # A scale would keep plain RoPE from exporting as a stock model.
+            is_stock = self.pattern == ["rope"] and has_stock_options(self)
+            self.length_scale = "none" if is_stock else "reach"
         pairs, given = self.head_size // 2, len(self.rope.pair_factors)
         if self.rope.scaling == "longrope" and given != pairs:
             raise ValueError(

@@ -5,12 +5,13 @@ config.json. A stored model that lacks it takes the default, so that must leave 
 """
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 BUILTIN_MIXINGS = ("none", "kv_shift", "conv")
 # The keys that may name a class of the user's, as FILE.py:CLASS.
 USER_KEYS = ("encoding", "local_mixing")
+_STOCK_OPTIONS = ("qk_norm", "qkv_bias", "tie_embeddings", "slope_order")  # RoPE ignores the last
 
 
 def _option(default: Any, description: str) -> Any:
@@ -36,3 +37,9 @@ class ModelOptions:
     )
     qkv_bias: bool = _option(False, "Biases on the q, k and v projections, as in Qwen2.")
     tie_embeddings: bool = _option(False, "Use the embedding as the output layer.")
+
+
+def has_stock_options(model: ModelOptions) -> bool:
+    """Whether transformers' own models have all the options that are set."""
+    others = (x.name for x in fields(ModelOptions) if x.name not in _STOCK_OPTIONS)
+    return all(getattr(model, name) == getattr(ModelOptions(), name) for name in others)

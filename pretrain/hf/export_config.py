@@ -1,10 +1,9 @@
 """Describe an architecture in an export's config.json."""
 
-import dataclasses
 from typing import Any
 
 from pretrain.config.model import SCALING_KEYS
-from pretrain.config.model_options import ModelOptions
+from pretrain.config.model_options import has_stock_options
 from pretrain.model.architecture import Architecture
 from pretrain.model.rope_scaling import RopeScaling
 
@@ -12,14 +11,12 @@ from .bundle import ENTRY
 from .configuration_decay import ANY_LENGTH, FORMAT_VERSION, SIZE_KEYS, DecayConfig, config_keys
 from .origin import Origin
 
-_STOCK_OPTIONS = ("qk_norm", "qkv_bias", "tie_embeddings", "slope_order")  # RoPE ignores the last
 ROPE_KEYS = {"original_length": "original_max_position_embeddings", "pair_factors": "long_factor"}
 
 
 def stock_config(sizes: Architecture, seq_len: int, origin: Origin) -> dict[str, Any] | None:
     """Plain RoPE needs no code of ours. None if no stock architecture can hold it."""
-    defaults = dataclasses.asdict(ModelOptions()) | {"length_scale": "none"}
-    extras = any(getattr(sizes, x) != y for x, y in defaults.items() if x not in _STOCK_OPTIONS)
+    extras = sizes.length_scale != "none" or not has_stock_options(sizes)
     family = _family(sizes, origin) if sizes.encoding_label == "rope" and not extras else None
     if family is None:
         return None

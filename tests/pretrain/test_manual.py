@@ -140,7 +140,7 @@ def test_the_tutorials_files_make_fair_sweeps(texts, tmp_path, monkeypatch):
         assert runs[tmp_path / report[report.index("--baseline") + 1]].model.encoding == "alibi"
         shared = {repr((x.data, x.train, x.evaluation, x.model.length_scale)) for x in cells}
         assert len(shared) == 1
-        assert cells[0].model.length_scale == "reach"  # `auto` would favour QDecay
+        assert cells[0].model.length_scale == "reach"
         # One run of each, with a tokenizer that needs no download.
         one = [f"model.encoding={cells[0].model.encoding}", "seed=0", "data.tokenizer=bytes"]
         assert main(["sweep", source, *one, "--site=site.yaml", "--dry-run"]) == 0
