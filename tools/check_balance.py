@@ -23,7 +23,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 @torch.no_grad()
 def pairs_of(plan: Plan, rank: int, ranks: int) -> int:
     sizes, n = plan.model.sizes, plan.config.train.seq_len
-    encoding = sizes.build_encoding(0, None, torch.float32, rank, ranks).to(DEVICE)
+    encoding = sizes.build_encoding(0, None, rank, ranks).to(DEVICE)
     q, k = (
         rms_norm(
             torch.randn(1, heads // ranks, n, sizes.head_size, device=DEVICE), [sizes.head_size]

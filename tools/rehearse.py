@@ -59,6 +59,7 @@ def rehearse(config: Config) -> tuple[str, Counting]:
     with importing_frameworks():
         from pretrain.model.transformer import Transformer
         from pretrain.parallel.groups import form_groups
+        from pretrain.training.float32_gates import Float32Gates
         from pretrain.training.forward_backward import run_pipeline_schedule
 
     with _one_of_many_gpus(config.parallel.ranks):
@@ -66,6 +67,7 @@ def rehearse(config: Config) -> tuple[str, Counting]:
         backend = attention_backend(config, sizes, decays, META)
         with META:
             model = Transformer(sizes, custom, config, META)
+        Float32Gates(model)
         for parameter, (part, *_) in shards(model):  # as the engine would leave them
             parameter.requires_grad_(is_gate(part.name) or not config.train.only_gates)
             parameter.data = parameter.data.to(model.config.params_dtype)

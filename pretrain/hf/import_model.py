@@ -13,6 +13,7 @@ from pretrain.config import Config
 from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
 from pretrain.model.from_config import architecture_from
+from pretrain.model.weights import is_gate
 
 from .comparison import FLOAT32_LIMIT
 from .configuration_decay import DecayConfig
@@ -61,7 +62,7 @@ def _import(source: SourceModel, out: Path, hub_name: str | None) -> Architectur
         weights = source.weights()
         theirs = _streamed(model_class, config)
         names, probe = _compare(weights, theirs, sizes, tokenizer.vocab_size)
-        dtypes = {_DTYPES[weights.tensors[name].dtype] for name in names}
+        dtypes = {_DTYPES[weights.tensors[name].dtype] for name in names if not is_gate(name)}
         Origin(
             hub_name=hub_name,
             model_type=config.model_type,

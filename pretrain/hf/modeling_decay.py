@@ -31,6 +31,7 @@ from decay_attention.block import for_heads
 from decay_attention.decoding import decoding_step, needs_gradient
 from decay_attention.interface import attention
 from decay_attention.reference import reference_weights
+from pretrain.config.model_options import USER_KEYS
 from pretrain.model.architecture import AttentionParts
 from pretrain.model.encoding import Encoded
 from pretrain.model.length_scale import blank
@@ -211,6 +212,11 @@ class DecayPreTrainedModel(PreTrainedModel):
             attn_implementation = attn_implementation.get("", self.config._attn_implementation)
         check_implementation(attn_implementation)
         self.config._attn_implementation = attn_implementation
+
+    def post_init(self) -> None:
+        super().post_init()
+        # Set only now, since transformers 4 refuses a name that matches no parameter.
+        self._keep_in_fp32_modules_strict = set(USER_KEYS)
 
     def initialize_weights(self) -> None:
         super().initialize_weights()

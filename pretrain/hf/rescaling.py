@@ -102,9 +102,7 @@ def _reads_rope(sizes: Architecture, custom: type[Encoding]) -> bool:
     q, k = (torch.ones(1, n, 2, sizes.head_size) for n in (sizes.heads, sizes.kv_heads))
     inputs = (torch.ones(1, 2, sizes.width), q, k, torch.tensor([[0, 1000]]))
     return not all(
-        torch.equal(
-            *(x.build_encoding(n, custom, torch.float32)(*inputs).k for x in (sizes, plain))
-        )
+        torch.equal(*(x.build_encoding(n, custom)(*inputs).k for x in (sizes, plain)))
         for n in range(sizes.layers)
     )
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from data_prep.model_files import INDEX, SINGLE_FILE
 from pretrain.checkpoint.pieces import save_tensors
 from pretrain.errors import UserError
+from pretrain.model.weights import is_gate
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -22,15 +23,16 @@ def write_weights(
     folder: Path, shapes: Shapes, read: Callable[[str], Tensor], dtype: torch.dtype, shard_size: int
 ) -> None:
     """Holds one shard at a time. A tensor of more than `shard_size` bytes has a shard to itself."""
+    dtypes = {name: torch.float32 if is_gate(name) else dtype for name in shapes}
     plan = split_state_dict_into_shards_factory(
-        dict(shapes),
-        get_storage_size=lambda shape: math.prod(shape) * dtype.itemsize,
+        {name: math.prod(shape) * dtypes[name].itemsize for name, shape in shapes.items()},
+        get_storage_size=int,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=shard_size,
     )
     for file, names in plan.filename_to_tensors.items():
         names.sort(key=lambda name: -math.prod(shapes[name]))  # the largest while there is room
-        tensors = {name: _narrowed(name, read(name), dtype) for name in names}
+        tensors = {name: _narrowed(name, read(name), dtypes[name]) for name in names}
         save_tensors(folder / file, tensors, {"format": "pt"})
         tensors.clear()
     if plan.is_sharded:

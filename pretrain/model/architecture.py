@@ -2,12 +2,13 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
 from pretrain.config.model_options import BUILTIN_MIXINGS, ModelOptions
@@ -107,48 +108,38 @@ class Architecture(ModelOptions):
     def build_parts(
         self, layer: int, custom: UserClasses, dtype: torch.dtype, rank: int = 0, ranks: int = 1
     ) -> AttentionParts:
-        """Build one layer's for a tensor-parallel rank.
+        """Build one layer's for a tensor-parallel rank. All ranks and exports get the same values.
 
-        All ranks, and an export, get the same values: parameters in `dtype`, constants in float32.
+        The encoding and the local mixing are float32, whatever the model's `dtype`.
         """
         zeros = torch.zeros(self.heads, dtype=dtype)
         return AttentionParts(
-            self.build_encoding(layer, custom.get("encoding"), dtype, rank, ranks),
-            self.build_local_mixing(layer, custom.get("local_mixing"), dtype, rank, ranks),
+            self.build_encoding(layer, custom.get("encoding"), rank, ranks),
+            self.build_local_mixing(layer, custom.get("local_mixing"), rank, ranks),
             nn.Parameter(zeros.clone()) if self.sinks else None,
             Gate(self.width, zeros).to(dtype) if self.output_gate else None,
         )
 
     def build_encoding(
-        self,
-        layer: int,
-        custom: type[Encoding] | None,
-        dtype: torch.dtype,
-        rank: int = 0,
-        ranks: int = 1,
+        self, layer: int, custom: type[Encoding] | None, rank: int = 0, ranks: int = 1
     ) -> Encoding:
         site, name = self._site(layer, rank, ranks), self.encodings[layer]
-
-        def build() -> Encoding:
+        with self._seeded(f"encoding.{layer}"):
             if custom and name == self.encoding:
-                return custom(site, **self.encoding_options)
+                return _casting_inputs(custom(site, **self.encoding_options))
             return builtin_encoding(name, site, self._sections)
 
-        return self._seeded(f"encoding.{layer}", build, dtype)
-
     def build_local_mixing(
-        self,
-        layer: int,
-        custom: type[LocalMixing] | None,
-        dtype: torch.dtype,
-        rank: int = 0,
-        ranks: int = 1,
+        self, layer: int, custom: type[LocalMixing] | None, rank: int = 0, ranks: int = 1
     ) -> LocalMixing | None:
         if self.local_mixing == "none":
             return None
-        kind = custom or {"kv_shift": KvShift, "conv": Conv}[self.local_mixing]
         site, options = self._site(layer, rank, ranks), self.local_mixing_options
-        mixing = self._seeded(f"local_mixing.{layer}", lambda: kind(site, **options), dtype)
+        with self._seeded(f"local_mixing.{layer}"):
+            if custom:
+                mixing = _casting_inputs(custom(site, **options))
+            else:
+                mixing = {"kv_shift": KvShift, "conv": Conv}[self.local_mixing](site, **options)
         window = self.window(layer) or math.inf  # a cache keeps no token outside it
         if mixing.lookback not in range(1, _MOST_LOOKBACK + 1) or mixing.lookback >= window:
             raise ValueError(
@@ -170,19 +161,30 @@ class Architecture(ModelOptions):
         rope = dict(self._sections.get("rope", {}))
         return Site(layer, *sizes, heads, kv_heads, rope, self.slope_order)
 
-    def _seeded(self, name: str, build: Callable[[], Built], dtype: torch.dtype) -> Built:
+    @contextmanager
+    def _seeded(self, name: str) -> Iterator[None]:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(self.seed_for(name))
             default = torch.get_default_dtype()  # transformers sets it to the model's
             torch.set_default_dtype(torch.float32)
             try:
-                module = build()
+                yield
             finally:
                 torch.set_default_dtype(default)
-        for parameter in module.parameters():
-            parameter.data = parameter.data.to(dtype)
-        return module
 
     def seed_for(self, name: str) -> int:
         """Seeding by name makes every layout, and every encoding, start from the same weights."""
         return int.from_bytes(hashlib.sha256(f"{self.seed}:{name}".encode()).digest()[:7], "big")
+
+
+def _casting_inputs(part: Built) -> Built:
+    """Let a user's class ignore dtypes. The built-in ones widen only what they must."""
+    if list(part.parameters()):
+        part.register_forward_pre_hook(_in_own_dtype)
+    return part
+
+
+def _in_own_dtype(part: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    dtype = next(part.parameters()).dtype
+    is_index = (isinstance(x, Tensor) and not x.is_floating_point() for x in inputs)
+    return tuple(x if keep else x.to(dtype) for x, keep in zip(inputs, is_index, strict=True))

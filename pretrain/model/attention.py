@@ -143,7 +143,8 @@ class ParallelAttention(nn.Module):
         rate = None
         if is_penalised and encoded.rate is not None:
             rate = self.encoding.penalised_rate(x, encoded.rate)
-        return Prepared(encoded, v, rate, self.encoding.auxiliary_loss(x, encoded))
+        loss = self.encoding.auxiliary_loss(x.float(), encoded) if self.custom else None
+        return Prepared(encoded, v, rate, loss)
 
     def combine(self, out: Tensor, gate: Tensor | None) -> Tensor:
         if gate is not None:

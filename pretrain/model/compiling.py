@@ -16,13 +16,21 @@ def compile_aligned(function: Callable[..., Any], *modules: nn.Module) -> Callab
     assume that it is in all, and nothing checks. But ZeRO packs parameters end to end, so one whose
     size is odd shifts all that follow. Those are copied for each call.
     """
-    call = _Call(torch.compile(function, dynamic=False), modules)  # a run has one shape
+    compiled = torch.compile(function, dynamic=False)  # a run has one shape
+    return with_parameters(compiled, _aligned, *modules)
 
-    def with_aligned_parameters(*arguments: Any, **options: Any) -> Any:
-        aligned = {name: _aligned(x) for name, x in call.named_parameters()}
-        return torch.func.functional_call(call, aligned, arguments, options)
 
-    return with_aligned_parameters
+def with_parameters(
+    function: Callable[..., Any], change: Callable[[Any], Tensor], *modules: nn.Module
+) -> Callable[..., Any]:
+    """Wrap `function`, so that during a call each parameter of `modules` is `change` of itself."""
+    call = _Call(function, modules)
+
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        changed = {name: change(x) for name, x in call.named_parameters()}
+        return torch.func.functional_call(call, changed, arguments, options)
+
+    return wrapper
 
 
 def _aligned(parameter: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ def results_of(key: str, part: Any, inputs: TokenInputs) -> Results:
     q, k, v = (y[:, :, :, -1].clone() for y in inputs[2:])
     if key == "encoding":
         encoded = Encoded(*part(x, q, k, positions))
-        return encoded._asdict() | {"auxiliary_loss": part.auxiliary_loss(x, encoded)}
+        return encoded._asdict() | {"auxiliary_loss": part.auxiliary_loss(x.float(), encoded)}
     before = torch.cat(remembered(part, *inputs[2:]), 1)[:, :, :, :-1]  # a run for each token
     return dict(zip("qkv", mixed(part, x, (q, k, v), before, positions), strict=True))
 
@@ -130,7 +130,7 @@ class Rules:
     def _part(self, layer: int, rank: int = 0, ranks: int = 1) -> Any:
         """With its parameters moved, since a gate that starts at zero would hide its faults."""
         build = getattr(self.sizes, f"build_{self._key}")
-        part = build(layer, self._custom, torch.float32, rank, ranks)
+        part = build(layer, self._custom, rank, ranks)
         generator = torch.Generator().manual_seed(layer)
         for parameter in part.parameters():
             noise = torch.randn(parameter.shape, generator=generator)

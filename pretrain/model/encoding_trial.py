@@ -22,7 +22,7 @@ def try_parts(config: Config, sizes: Architecture, custom: UserClasses) -> list[
 
     def tried(key: str, layer: int) -> Results:
         nonlocal has_gates
-        part = getattr(sizes, f"build_{key}")(layer, custom.get(key), dtype, ranks - 1, ranks)
+        part = getattr(sizes, f"build_{key}")(layer, custom.get(key), ranks - 1, ranks)
         if not all(parameter.requires_grad for parameter in part.parameters()):
             raise ValueError("a frozen parameter is not saved; make it a buffer")
         has_gates |= bool(list(part.parameters()))

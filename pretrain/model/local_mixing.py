@@ -33,6 +33,12 @@ class Recent:
             self._lookback = before.shape[3]
             self._runs = torch.cat([before, now.unflatten(2, (before.shape[2], -1))], 3)
 
+    def to(self, dtype: torch.dtype) -> "Recent":
+        cast = Recent(self.now.to(dtype), None, self._positions, self._real)
+        if self._lookback:
+            cast._lookback, cast._runs = self._lookback, self._runs.to(dtype)
+        return cast
+
     def back(self, n: int) -> Tensor:
         """For each token, the vector of the one `n` before it; zeros before its document."""
         if n == 0:

@@ -16,13 +16,16 @@ from pretrain.parallel import patches
 from pretrain.parallel.tied_embedding import TiedEmbedding
 
 from .engine import build_engine
+from .float32_gates import Float32Gates
 
 
 class ForwardBackward:
     """Both methods return a result for each micro-batch on the last stage, and none elsewhere."""
 
     def __init__(self, model: Transformer, config: Config) -> None:
+        self._gates = Float32Gates(model)
         self.model, self.engine = model, build_engine(model, config)
+        self._gates.set_masters(self.engine)
         self._config, self._tied = config, None
         if model.architecture.tie_embeddings and model.first_stage != model.last_stage:
             table: Any = model.head if model.last_stage else model.embedding
@@ -40,6 +43,7 @@ class ForwardBackward:
                 self.engine.backward(loss * scale, scale_wrt_gas=False)
                 self.engine.step()  # it counts the micro-batches, and acts after the last
                 results.append(parts)
+            self._gates.update(self.engine)
             return results
         results = run_pipeline_schedule(self.model, self._config, batches, scale, weights)
         if tied := self._tied if self._tied and self._tied.weight.requires_grad else None:
@@ -47,6 +51,7 @@ class ForwardBackward:
         for spare in self.model.spares:
             (0 * spare).sum().backward()  # ZeRO sets itself up in a parameter's gradient hook
         self.engine.step()
+        self._gates.update(self.engine)
         if tied:
             tied.share_weight()
         return results
@@ -60,6 +65,7 @@ class ForwardBackward:
 
     def spread_master_weights(self) -> None:
         patches.spread_master_weights(self.engine)
+        self._gates.update(self.engine)
         if self._tied:
             self._tied.share_weight()
 

@@ -60,8 +60,7 @@ def _parents_attention(trainer: Trainer, parent: Checkpoint) -> Iterator[None]:
     )
     with contextlib.ExitStack() as stack:
         for layer in trainer.model.attention_layers():
-            dtype = trainer.model.config.params_dtype
-            old = sizes.build_encoding(layer.layer, custom, dtype, group.rank(), group.size())
+            old = sizes.build_encoding(layer.layer, custom, group.rank(), group.size())
             prefix = f"model.layers.{layer.layer}.self_attn.encoding"
             for name, parameter in old.named_parameters(prefix):
                 parameter.data.copy_(parent.read(name))

@@ -43,6 +43,13 @@ def check_other_uses(folder, model, tokens):
         auto = getattr(transformers, f"AutoModel{kind}")
         return auto.from_pretrained(folder, trust_remote_code=True, **options)
 
+    narrow = load("ForCausalLM", dtype=torch.bfloat16)
+    for name, parameter in narrow.named_parameters():
+        is_gate = ".encoding." in name or ".local_mixing." in name
+        assert parameter.dtype == (torch.float32 if is_gate else torch.bfloat16), name
+    assert narrow(tokens).logits.isfinite().all()
+    assert narrow.bfloat16()(tokens).logits.isfinite().all()
+
     expected = model(tokens, output_hidden_states=True)
     for name in ("sdpa", "eager"):
         found = load("ForCausalLM", attn_implementation=name)(tokens, output_attentions=True)

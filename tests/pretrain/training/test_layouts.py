@@ -7,6 +7,9 @@ import pytest
 import torch
 
 from data_prep.prepare import prepare
+from pretrain.checkpoint.finding import checkpoint_paths
+from pretrain.checkpoint.format import Checkpoint
+from pretrain.hf.loading import load_model
 from pretrain.runs.loading import load_config
 from tests.kernels.test_varlen import stand_ins
 from tests.pretrain.small_runs import (
@@ -108,6 +111,25 @@ def test_bfloat16_follows_float32(data, tmp_path, one_process, layout):
             [row["loss"] for row in expected], rel=0.01
         )
         assert found[0]["grad_norm"] == pytest.approx(expected[0]["grad_norm"], rel=0.03)
+
+
+@pytest.mark.parametrize("layout", ["zero=1", "data=2 zero=2", "context=2 zero=3"])
+def test_in_bfloat16_the_gates_move_by_less_than_its_spacing(data, tmp_path, layout):
+    """The mean rate over the mean gate is softplus(γ) / T, and γ is about 36."""
+    keys = ["model.encoding=rope+gape", "model.layers=1", "train.dtype=bfloat16", "train.lr=1e-3"]
+    keys += ["tracking.gates_every=1", "checkpoint.every=1", "checkpoint.keep=3"]
+    config = small_config(data, tmp_path / "run", *keys, *layout_keys(layout))
+    rows, name = in_layout(metrics_of, [config])[0], "model.layers.0.self_attn.encoding.strength"
+    masters = [Checkpoint(x).read(name) for x in checkpoint_paths(config.run_dir)]
+    assert 0 < (masters[1] - masters[0]).abs().max() < 0.01
+    for row, master in zip(rows[1:], masters, strict=False):
+        for head, strength in enumerate(master.tolist()):
+            gates = f"gates/layer_0/head_{head}"
+            assert 160 * row[f"{gates}/rate"] / row[f"{gates}/mean"] == pytest.approx(
+                strength, 1e-6
+            )
+    model = load_model(str(config.run_dir))[0].cpu()
+    assert model.dtype == torch.bfloat16 and torch.equal(model.get_parameter(name), masters[-1])
 
 
 @pytest.mark.parametrize(
