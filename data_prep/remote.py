@@ -15,6 +15,10 @@ from data_prep.web_listing import WebListing
 
 # The keys under which the various file systems report a file's version.
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "LastModified", "Last-Modified", "mtime")
+# Outside the web a `?` is also a glob's, and a query that only picks a version is no secret.
+_QUERY = re.compile(r"\?(?!(versionid|generation)=[^&]*$)[\w.-]+=.*", re.IGNORECASE | re.DOTALL)
+# People paste passwords as they are, so one may have a slash. A port is not one.
+_LOGIN = re.compile(r"(?<=://)[^/:\[]*:([^/]*@|(?!\d+/)[^@]*@([^/]*@)?)")
 
 
 def is_url(name: str) -> bool:
@@ -23,9 +27,16 @@ def is_url(name: str) -> bool:
 
 def shown(url: str) -> str:
     """The URL without its password or signed query, so that it is safe to print."""
-    if not _is_web(url):
-        return re.sub(r"://[^/@:]*:[^/]*@", "://", url)
-    return re.sub(r"://[^/]*@", "://", url).partition("?")[0]
+    if not is_url(url):
+        return url
+    links = re.split(r"::(?=[a-z][\w+.-]*:(?::|//))", url, flags=re.IGNORECASE)  # fsspec's chain
+    return "::".join(map(_shown_link, links))
+
+
+def _shown_link(url: str) -> str:
+    url = _LOGIN.sub("", _QUERY.sub("", url))
+    # Elsewhere a name with no password is no token: Azure puts the container there.
+    return re.sub(r"://[^/]*@", "://", url).partition("?")[0] if _is_web(url) else url
 
 
 def find(url: str) -> list[tuple[str, int, str]]:
@@ -118,6 +129,8 @@ def _explaining_fetch_errors(url: str) -> Iterator[None]:
         cause = error.__cause__ or error
         text = "not found" if isinstance(cause, FileNotFoundError) else str(cause)
         text = re.sub(r",? ?(url=)?\S*://\S*", "", text).partition("\n")[0] or type(cause).__name__
+        hidden = set(re.findall(r"\w+", url)) - set(re.findall(r"\w+", shown(url)))
+        text = re.sub(r"\w+", lambda word: "***" if word[0] in hidden else word[0], text)
         permanent = isinstance(
             cause, FileNotFoundError | PermissionError | ImportError | ValueError
         )

@@ -25,6 +25,7 @@ _LEAVE_NO_RESULT = ("help", "part", "site", "dry_run")
 
 def load_config(source: _Path, overrides: Mapping[str, Any] | None = None) -> "Config":
     """Read a preset or a YAML file. `overrides` are by dotted key: `{"train.seq_len": "64k"}`."""
+    from pretrain.config.redaction import redacted
     from pretrain.config.run import flattened
     from pretrain.runs.loading import load_config
 
@@ -36,7 +37,7 @@ def load_config(source: _Path, overrides: Mapping[str, Any] | None = None) -> "C
     try:
         return load_config(os.fspath(source), words)
     except UserError as error:
-        raise UserError(str(error).replace("the command line: ", "overrides: ")) from None
+        raise UserError(redacted(str(error)).replace("the command line: ", "overrides: ")) from None
     except OSError as error:
         raise UserError(f"{error.filename}: {error.strerror}") from None
 

@@ -7,7 +7,7 @@ gpus_per_node: 8
 gpu_request: gres     # --gres=gpu:8. Some sites want gpus-per-node, or none with --exclusive.
 gpu_type: h100        # leave it out if a partition has one kind
 cpus_per_task: 12     # a node's cores, divided by its GPUs
-memory: 0             # all of a node's; give a figure such as 200G where nodes are shared
+memory: 0             # all of a node's. A job on some of its GPUs gets their share.
 time: "24:00:00"      # one start. Training saves and requeues itself until it is done.
 save_seconds: 600     # enough for a step, a validation and a checkpoint
 

@@ -62,7 +62,7 @@ def main(
     options, rest = parser.parse_known_args(arguments)
     # argparse fills a list of positionals once, so overrides after an option are left over.
     if rest and (not hasattr(options, "overrides") or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        parser.error(_redacted(f"unrecognized arguments: {' '.join(rest)}"))
     if rest:
         options.overrides += rest
     _collect_seldom()
@@ -71,7 +71,7 @@ def main(
     try:
         return options.run(options) or 0
     except (UserError, DataError, SlurmError, RankError) as error:
-        complain(options.command, str(error))
+        complain(options.command, _redacted(str(error)))
         return 1 if isinstance(error, RankError | TransientError) else USER_ERROR
     except StoppedError:
         return RESUME_ME
@@ -88,8 +88,15 @@ def main(
             message = f"{error.filename}: {error.strerror}"
         else:
             raise
-        complain(options.command, message)
+        complain(options.command, _redacted(message))
         return USER_ERROR
+
+
+def _redacted(message: str) -> str:
+    """A message about a mistyped setting quotes it, and logs get shared."""
+    from pretrain.config.redaction import redacted  # imports pydantic
+
+    return redacted(message)
 
 
 def _collect_seldom() -> None:

@@ -1,9 +1,11 @@
 import argparse
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pretrain.cli.arguments import add_config, add_site, add_steering, steering_of
+from slurm_helpers.job import CARRIER
 
 if TYPE_CHECKING:
     from pretrain.cluster.submit import Chain, Outcome
@@ -48,10 +50,13 @@ def submit_all(chains: list["Chain"], dry_run: bool, report: "SweepReport | None
 
 
 def print_scripts(paths: list[Path]) -> None:
-    print(*(path.read_text(encoding="utf-8") for path in paths), sep="\n", end="")
+    scripts = "\n".join(path.read_text(encoding="utf-8") for path in paths)
+    print(scripts, end="")
     advice = "To queue by hand, sbatch each once the one before it is done:"
     print(f"Nothing was queued. {advice if paths else 'All is done.'}", file=sys.stderr)
     print(*(f"  {path}\n" for path in paths), sep="", end="", file=sys.stderr)
+    if names := dict.fromkeys(re.findall(rf"^export {CARRIER}(\w+)=", scripts, re.MULTILINE)):
+        print(f"They hold no secrets, so first export {', '.join(names)}.", file=sys.stderr)
 
 
 def print_outcomes(outcomes: list["Outcome"], init_from: Path | None = None) -> None:

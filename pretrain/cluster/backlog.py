@@ -57,7 +57,8 @@ def step_job(plan: StepJobs, request: Request, archive: Path) -> Job:
     stage = stage._replace(needs="a device", progress=out / "*.jsonl")
     job = slurm_job(stage, plan.site, 1, archive, plan.folders)
     # The training job that queues it works in a folder that only its own node has.
-    return dataclasses.replace(job, options=[f"--chdir={plan.submitted_in}", *job.options])
+    options = [f"--chdir={plan.submitted_in}", *job.options]
+    return dataclasses.replace(job, options=options, secrets=dict.fromkeys(plan.secrets))
 
 
 def work_off(work: EvaluateSettings, variables: Mapping[str, str], but: int | None = None) -> None:

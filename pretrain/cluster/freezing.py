@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import io
 import json
+import os
 import tarfile
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +18,15 @@ from pretrain.config.evaluation import EvaluationConfig
 from pretrain.config.files import shipped
 from pretrain.config.task_names import own_task, task_label, task_source
 from pretrain.runs.code_version import code_version
-from pretrain.tracking.address import OFF, choose_address, default_address
+from pretrain.runs.folder import IDENTITY, read_record
+from pretrain.tracking.address import (
+    OFF,
+    URI_VARIABLE,
+    choose_address,
+    default_address,
+    sqlite_address,
+)
+from pretrain.tracking.store import sqlite_path
 
 CONFIG = "config.yaml"
 _PACKAGES = ("pretrain", "data_prep", "decay_attention", "slurm_helpers")
@@ -43,13 +52,25 @@ def freeze_config(config: Config) -> Frozen:
     address = choose_address(config.run_dir, config.tracking.uri)
     if address is None:
         settings["tracking"]["uri"] = OFF
-    elif address.uri.startswith("sqlite:///"):
-        if address != default_address(config.run_dir):
-            place = Path(address.uri.removeprefix("sqlite:///")).absolute()
-            settings["tracking"]["uri"] = f"sqlite:///{place}"
-    else:
-        secrets = address.environment | {"MLFLOW_TRACKING_URI": address.uri}
+    elif address != default_address(config.run_dir):
+        # The login stays inside the URI, so that it cannot go to a server that replaces this one.
+        uri = config.tracking.uri or os.environ[URI_VARIABLE]
+        query = "".join(address.uri.partition("?")[1:])
+        if store := sqlite_path(address):  # the job works in another folder
+            uri = sqlite_address(store).uri + query
+        if store and not query:
+            settings["tracking"]["uri"] = uri
+        else:
+            secrets = {URI_VARIABLE: uri}
     return Frozen(files | {CONFIG: yaml.safe_dump(settings, sort_keys=False).encode()}, secrets)
+
+
+def sqlite_stores(run_dir: Path, *uris: str | None) -> list[Path]:
+    """The files that a run's jobs may log to: those of `uris`, and the one that it last used."""
+    if (run_dir / IDENTITY).exists() and (used := read_record(run_dir).tracking_uri):
+        uris += (used,)
+    addresses = filter(None, (choose_address(run_dir, uri) for uri in uris))
+    return list(filter(None, map(sqlite_path, addresses)))
 
 
 def freeze_tasks(settings: EvaluationConfig) -> tuple[EvaluationConfig, dict[str, bytes]]:
@@ -73,8 +94,10 @@ def write_archive(folder: Path, files: dict[str, bytes]) -> Path:
         assert spec is not None and spec.origin is not None
         root = Path(spec.origin).parent
         for path in root.rglob("*"):
-            if path.is_file() and "__pycache__" not in path.parts:
-                files[str(path.relative_to(root.parent))] = path.read_bytes()
+            place = path.relative_to(root.parent)
+            # A hidden file, such as `.env` or an editor's copy, is not code and may hold a secret.
+            if path.is_file() and not any(x.startswith((".", "__pycache__")) for x in place.parts):
+                files[str(place)] = path.read_bytes()
     files |= {f"pretrain/configs/{x.name}": x.read_bytes() for x in shipped().values()}
 
     with tarfile.open(fileobj=(content := io.BytesIO()), mode="w") as archive:

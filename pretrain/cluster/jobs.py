@@ -8,7 +8,7 @@ from pathlib import Path
 from slurm_helpers.job import Container, Job, Shell
 
 from .record import owner_key
-from .site import SiteProfile
+from .site import SiteProfile, mebibytes
 from .stages import Stage
 
 # Compilers lock their caches, and many nodes on one shared folder would wait or collide.
@@ -31,6 +31,7 @@ def slurm_job(
     module: str = "pretrain",
 ) -> Job:
     """`folders` are those that the job must see. Its log lies beside `archive`."""
+    site, secrets = site.split_secrets()
     python = site.python or ("python3" if site.container.image else sys.executable)
     part = ["--part", Shell(f"$SLURM_ARRAY_TASK_ID/{stage.parts}")] if stage.parts > 1 else []
     on_cpus, container = stage.needs == "cpus", None
@@ -44,8 +45,11 @@ def slurm_job(
     task_environment["OMP_NUM_THREADS"] = Shell("${SLURM_CPUS_PER_TASK:-1}")
     task_environment |= {name: Shell(f"$PWD/.cache/{name.lower()}") for name in _CACHES}
     limit = (site.cpu.time if on_cpus else None) or site.time
-    options = {"time": limit, **(_on_cpus(site) if on_cpus else _on_devices(site))}
     tasks = ranks if stage.needs == "ranks" else 1
+    if not on_cpus:
+        site = _for_share_of_node(site, _tasks_per_node(site, tasks), stage.needs == "ranks")
+    options = {"time": limit, **(_on_cpus(site) if on_cpus else _on_devices(site))}
+    stated = site.environment | secrets
     return Job(
         name=job_name(stage),
         command=[python, "-m", module, *stage.arguments, *part],
@@ -59,9 +63,10 @@ def slurm_job(
         array=stage.parts if stage.parts > 1 else None,
         setup=site.setup,
         environment=environment | site.environment,
+        secrets=secrets,
         container=container,
         archive=archive,
-        task_environment={k: v for k, v in task_environment.items() if k not in site.environment},
+        task_environment={k: v for k, v in task_environment.items() if k not in stated},
         warning=site.warning(limit),
         retries=site.retries,
         progress=stage.progress,
@@ -78,13 +83,30 @@ def _on_devices(site: SiteProfile) -> dict[str, object]:
     return names | {"cpus-per-task": site.cpus_per_task, "mem": site.memory}
 
 
+def _for_share_of_node(site: SiteProfile, gpus: int, trains: bool) -> SiteProfile:
+    """The profile for a job with `gpus` on each node, such that others can use the rest."""
+    if not site.can_share_nodes or gpus == site.gpus_per_node:
+        return site
+    stated, share = mebibytes(site.memory or "0"), gpus * mebibytes(site.memory_per_gpu or "0")
+    memory = site.memory if stated else None  # a stated figure was chosen for the training
+    if share and not (stated and (trains or stated <= share)):
+        memory = f"{share}M"
+    # `--exclusive=user` and `=mcs` stay: they let a user's jobs share a node.
+    options = [x for x in site.options if not re.fullmatch("--exclu(s|si|siv|sive)", x)]
+    return site.model_copy(update={"memory": memory, "options": options})
+
+
+def _tasks_per_node(site: SiteProfile, tasks: int) -> int:
+    most = max(1, min(site.gpus_per_node or tasks, tasks // site.least_nodes))
+    return max(n for n in range(1, most + 1) if tasks % n == 0)
+
+
 def _placement(site: SiteProfile, tasks: int) -> Iterator[str]:
     """Every node gets as many ranks, in blocks, so that a tensor group shares one."""
     yield f"--ntasks={tasks}"
     if not site.gpus_per_node and site.least_nodes == 1:
         return
-    most = max(1, min(site.gpus_per_node or tasks, tasks // site.least_nodes))
-    per_node = max(n for n in range(1, most + 1) if tasks % n == 0)
+    per_node = _tasks_per_node(site, tasks)
     yield from (f"--nodes={tasks // per_node}", f"--ntasks-per-node={per_node}")
     gpus = f"{site.gpu_type}:{per_node}" if site.gpu_type else per_node
     if site.gpus_per_node and site.gpu_request != "none":

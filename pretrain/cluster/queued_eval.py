@@ -13,7 +13,7 @@ from pretrain.runs.pins import pin
 from slurm_helpers import commands
 from slurm_helpers.script import render
 
-from .freezing import write_archive
+from .freezing import sqlite_stores, write_archive
 from .jobs import slurm_job
 from .record import FOLDER, Entry, Submission, owner_key
 from .site import SiteProfile
@@ -60,7 +60,7 @@ class QueuedEval:
                 find_checkpoint(self._model, self._step)  # it may have been pruned just now
             for stage in self.stages:
                 job = self.jobs[stage.label]
-                ids.append(job_id := commands.submit(render(job), ids[-1:]))
+                ids.append(job_id := commands.submit(render(job), ids[-1:], job.carried))
                 entry = Entry(label=stage.label, name=job.name, output=stage.output)
                 record.stages.append(
                     entry.model_copy(update={"job_id": job_id, "files": job.files})
@@ -98,6 +98,7 @@ def _for_any_folder(work: EvalCommand, site: SiteProfile) -> tuple[EvalCommand, 
         work.step = checkpoint.step  # or the jobs of an array might each find another
         sources = Config.model_validate(checkpoint.settings).data.named_sources().values()
         folders += [source.path for source in sources]
+        folders += [x.parent for x in sqlite_stores(checkpoint.path.absolute().parent.parent)]
     elif not (path / "config.json").exists():
         raise UserError(f"{path} has neither a checkpoint nor a config.json; check the path")
     return work, folders

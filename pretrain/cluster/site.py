@@ -1,5 +1,6 @@
 """A site profile: all that differs between clusters."""
 
+import contextlib
 import os
 import re
 import sys
@@ -10,8 +11,14 @@ from pydantic import AfterValidator, Field, model_validator
 
 from pretrain.config.files import shipped
 from pretrain.config.parsing import read_settings
+from pretrain.config.redaction import may_be_secret, redacted
 from pretrain.config.section import Count, Natural, Section
 from pretrain.errors import UserError
+from slurm_helpers import commands
+from slurm_helpers.errors import SlurmError
+from slurm_helpers.job import CARRIER
+
+_SECRET_SETUP = "SITE_SETUP"  # the variable for `setup` lines that spell out a secret
 
 
 def seconds(limit: str) -> int:
@@ -34,6 +41,12 @@ def _memory(text: str) -> str:
     if not re.fullmatch(r"\d+[KMGT]?B?", text, re.IGNORECASE):
         raise ValueError("should be a whole number and a unit, such as 64G")
     return text.upper().removesuffix("B")
+
+
+def mebibytes(memory: str) -> int:
+    """A `Memory` in Slurm's default unit."""
+    number, unit = (memory, "M") if memory.isdecimal() else (memory[:-1], memory[-1])
+    return -(-int(number) * 1024 ** "KMGT".index(unit) // 1024)
 
 
 def _is_one(clusters: str) -> bool:
@@ -107,7 +120,9 @@ class SiteProfile(Section):
     cpus_per_task: Count | None = None
     """For each rank."""
     memory: Memory | None = None
-    """For each node; `0` is all of it."""
+    """For each node; `0` is all of it. A job on some of a node's GPUs gets their share."""
+    memory_per_gpu: Memory | None = None
+    """That share. Default: a node's memory divided by its GPUs, as Slurm reports them."""
     time: TimeLimit | None = None
     """The limit of one start of a job. Training requeues itself until it is done."""
     save_seconds: Annotated[int, Field(ge=1, le=65_535)] | None = None
@@ -152,6 +167,44 @@ class SiteProfile(Section):
                 options.remove(option)
         return self
 
+    @model_validator(mode="after")
+    def _memory_in_options(self) -> Self:
+        """A job on part of a node changes it, so it does not stay among the options."""
+        for option in [x for x in self.options if x.startswith("--mem=")]:
+            with contextlib.suppress(ValueError):  # then Slurm judges it
+                self.memory = _memory(option.partition("=")[2])
+                self.options.remove(option)
+        return self
+
+    @property
+    def can_share_nodes(self) -> bool:
+        """Whether a job can ask for only some of a node's GPUs."""
+        return self.gpus_per_node > 1 and self.gpu_request != "none"
+
+    @property
+    def has_memory_option(self) -> bool:
+        """Whether `options` ask for memory in a way that Slurm refuses beside `--mem`."""
+        return any(x.startswith("--mem-per-") for x in self.options)
+
+    def split_secrets(self) -> tuple[Self, dict[str, str]]:
+        """The profile as a file may hold it, and the variables that carry the rest to a job."""
+        public = self.model_copy(deep=True)
+        secrets = {k: v for k, v in self.environment.items() if may_be_secret(k, v)}
+        public.environment = {k: v for k, v in self.environment.items() if k not in secrets}
+        for options in (public.options, public.cpu.options):
+            for number, option in enumerate(options):
+                if option.startswith("--export="):
+                    pairs = re.findall(r"[=,](\w+)=([^,]*)", option)
+                    for name, value in (pair for pair in pairs if may_be_secret(*pair)):
+                        options[number] = options[number].replace(f"{name}={value}", name)
+                        if name not in public.environment:
+                            secrets.setdefault(name, value)
+        # What the shell expands, as in HF_TOKEN=$(cat FILE), is not in the line.
+        literal = re.sub(r"\S*://\S*\$\S*", "", setup := "\n".join(self.setup))
+        if redacted(literal) != literal:
+            secrets[_SECRET_SETUP], public.setup = setup, [f'eval "${CARRIER}{_SECRET_SETUP}"']
+        return public, secrets
+
     def warning(self, limit: str | None) -> int:
         return self.save_seconds or (max(1, min(300, seconds(limit) // 4)) if limit else 300)
 
@@ -169,7 +222,26 @@ def load_site(name: str | Path | None) -> SiteProfile:
                 "need one. They go to this machine's own; for another, set the site's `cluster`.",
                 file=sys.stderr,
             )
+    if site.can_share_nodes and not (site.memory_per_gpu or site.has_memory_option):
+        site.memory_per_gpu = _memory_per_gpu(site)
     return site
+
+
+def _memory_per_gpu(site: SiteProfile) -> str | None:
+    """None if Slurm's default is a share already, or if Slurm does not tell."""
+    with contextlib.suppress(SlurmError):  # a dry run needs no Slurm, and a site may hide its nodes
+        if not site.memory and not commands.default_memory_is_whole_node(site.cluster):
+            return None
+        partition = site.partition or os.environ.get("SBATCH_PARTITION")
+        if share := commands.memory_per_gpu(site.cluster, partition, site.gpu_type):
+            return f"{share}M"
+    if site.memory and not mebibytes(site.memory):
+        print(
+            "warning: Slurm does not tell how much memory the GPU nodes have, so a job on part of "
+            "one gets Slurm's default; set the site's memory_per_gpu.",
+            file=sys.stderr,
+        )
+    return None
 
 
 def _read_site(name: str | Path) -> SiteProfile:

@@ -103,7 +103,7 @@ def _try_layout(site: SiteProfile, folder: Path, trial: Config) -> Iterator[Find
 
 def _run(job: Job, description: str) -> Finding | None:
     """Queue it and wait. None if it completed."""
-    job_id = commands.submit(render(job))
+    job_id = commands.submit(render(job), secrets=job.carried)
     try:
         print(f"Waiting for job {job_id}, with {description}.", file=sys.stderr)
         commands.wait(job_id, job.cluster)

@@ -129,7 +129,8 @@ class StepJobs(BaseModel):
 
     command: Literal["eval --step"] = "eval --step"
     work: EvaluateSettings
-    site: SiteProfile
+    site: SiteProfile  # without its secrets
+    secrets: list[str] = []  # their names; the training job has their values
     folders: list[Path]  # for a container to mount
     submitted_in: Path
 

@@ -9,6 +9,7 @@ from data_prep.inputs import is_path
 from data_prep.tokenizer_sources import is_hub_name
 from pretrain.config import Config
 from pretrain.config.evaluation import EvaluationConfig
+from pretrain.config.task_names import FILES
 from pretrain.data.downloads import Download
 
 
@@ -38,10 +39,11 @@ def resolve(config: Config, kind: str, name: str) -> str:
 
 
 def with_resolved_files(config: Config) -> EvaluationConfig:
-    files = {
-        option: resolve(config, "corpus", x) for option, x in config.evaluation.files().items()
-    }
-    return config.evaluation.model_copy(update=files)
+    """The evaluation's settings for a job. A URL that no task reads loses its secrets."""
+    settings = config.evaluation
+    files = {x: remote.shown(name) for x in ("corpus", *FILES) if (name := getattr(settings, x))}
+    files |= {option: resolve(config, "corpus", x) for option, x in settings.files().items()}
+    return settings.model_copy(update=files)
 
 
 def import_staged_model(config: Config) -> bool:

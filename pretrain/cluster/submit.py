@@ -13,13 +13,14 @@ from pretrain.errors import UserError
 from pretrain.runs.backlog import ARCHIVE_VARIABLE
 from pretrain.runs.lock import lock_holder, locked
 from pretrain.runs.pins import pin
+from pretrain.tracking.address import URI_VARIABLE
 from slurm_helpers import commands
 from slurm_helpers.errors import SlurmError
 from slurm_helpers.job import Job
 from slurm_helpers.journal import read_journals
 from slurm_helpers.script import render
 
-from .freezing import freeze_config, freeze_tasks, write_archive
+from .freezing import freeze_config, freeze_tasks, sqlite_stores, write_archive
 from .jobs import slurm_job
 from .parent import parent_job, pin_parent, pin_step, planned_run
 from .record import FOLDER, Entry, Submission, owner_key
@@ -54,6 +55,10 @@ class Chain:
         self._digest = " ".join([*digests, *steering.flags()])
         self._parent_job: int | None = None
         self._cluster, self._rewind = site.cluster, steering.rewind
+        if config.tracking.uri:  # it comes before any that the site sets
+            site = site.model_copy(update={"environment": site.environment | self.frozen.secrets})
+        uris = (config.tracking.uri, site.environment.get(URI_VARIABLE))
+        self._stores = sqlite_stores(config.run_dir, *uris) if site.container.image else []
         for stage in self.stages:  # refuse bad settings before any file is written
             render(self._job(stage, site, self.folder / "archive"))
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -132,7 +137,8 @@ class Chain:
         behind = self._parent_job if stage.label == "train" else None
         if job_id is None:
             after = list(filter(None, [behind, *(x.job_id for x in waits_for)]))
-            job_id, action = commands.submit(render(job), after, self.frozen.secrets), "queued"
+            secrets = self.frozen.secrets | job.carried
+            job_id, action = commands.submit(render(job), after, secrets), "queued"
         ours = action == "queued" or stage.owner == self.config.run_dir or (known and known.files)
         entry.job_id, entry.files = job_id, job.files if ours else None
         record.stages.append(entry)
@@ -183,6 +189,7 @@ class Chain:
 
     def _folders(self, paths: list[Path]) -> list[Path]:
         folders = [*paths, self.config.run_dir, *filter(None, [self.config.init_from])]
+        folders += [x.parent for x in self._stores]  # SQLite keeps a journal beside its file
         return folders + [x.path.parent for x in self.config.data.named_sources().values()]
 
     def _step_jobs(self, site: SiteProfile) -> dict[str, bytes]:
@@ -191,8 +198,11 @@ class Chain:
         paths = next(stage.paths() for stage in self.stages if stage.label == "evaluate")
         work, folders = evaluation_of(self.config, 0), self._folders(paths)
         work.evaluation = freeze_tasks(work.evaluation)[0]
-        site = site.model_copy(update={"cluster": None})  # the training job is on it
-        plan = StepJobs(work=work, site=site, folders=folders, submitted_in=Path.cwd())
+        site, secrets = site.split_secrets()
+        site.cluster = None  # the training job is on it
+        plan = StepJobs(
+            work=work, site=site, secrets=list(secrets), folders=folders, submitted_in=Path.cwd()
+        )
         return {STEP_JOBS: plan.model_dump_json(indent=1).encode()}
 
 

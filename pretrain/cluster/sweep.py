@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from pretrain.config import Config
+from pretrain.config.redaction import redacted_override
 from pretrain.config.run import INCIDENTAL, essentials
 from pretrain.config.task_names import FILES
 from pretrain.errors import UserError
@@ -106,7 +107,7 @@ def _grid(source: str, overrides: Sequence[str]) -> tuple[Config, list[tuple[str
     axes = [_axis(override) for override in overrides]
     base = load_config(source, [axis[0] for axis in axes if not _is_reference(axis[0])])
     given = {_key(override) for override in overrides}
-    rows = [[_axis(x) for x in shlex.split(row) if _key(x) not in given] for row in base.sweep]
+    rows = [[_axis(x) for x in _words(row) if _key(x) not in given] for row in base.sweep]
     grids = (itertools.product(*row, *axes) for row in rows or [[]])
     points = list(dict.fromkeys(itertools.islice(itertools.chain(*grids), MOST_RUNS + 1)))
     if len(points) > MOST_RUNS:
@@ -114,6 +115,13 @@ def _grid(source: str, overrides: Sequence[str]) -> tuple[Config, list[tuple[str
     if len({x for point in points for x in point if _key(x) == "run_dir"}) > 1:
         raise UserError("run_dir is the sweep's folder; give it one value")
     return base, points
+
+
+def _words(row: str) -> list[str]:
+    try:
+        return shlex.split(row)
+    except ValueError as error:
+        raise UserError(f"a row of `sweep` cannot be split into keys ({error}); mend it") from None
 
 
 def _parent(
@@ -183,7 +191,18 @@ def _is_incidental(override: str) -> bool:
 
 
 def _folder(sweep: Path, varying: Sequence[str]) -> Path:
-    return sweep / (",".join(map(_label, varying)) or "run")
+    """Named with no secret, unless release 0.1 has already made it with one."""
+    plain = sweep / (",".join(map(_label, varying)) or "run")
+    public = sweep / (",".join(_label(_without_secrets(x)) for x in varying) or "run")
+    return plain if os.path.lexists(plain) else public
+
+
+def _without_secrets(override: str) -> str:
+    key, _, value = override.partition("=")
+    if key == "tracking.uri" and value not in ("", "null"):
+        address = choose_address(Path(), value)
+        return f"{key}={address.shown}" if address and address.secrets else override
+    return redacted_override(override)
 
 
 def _check_unchanged(run: Path, before: dict[str, Any], now: dict[str, Any]) -> None:

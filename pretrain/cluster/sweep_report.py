@@ -52,7 +52,8 @@ class SweepReport:
                 return Outcome(_LABEL, "done")
             commands.cancel([job.id for job in older], self._cluster)
             self.write_scripts()
-            job_id = commands.submit(render(self._job), sorted(jobs), even_if_failed=True)
+            script, secrets = render(self._job), self._job.carried
+            job_id = commands.submit(script, sorted(jobs), secrets, even_if_failed=True)
             # Only its journal tells that it is done: the page may be an earlier job's.
             entry = Entry(label=_LABEL, name=self._job.name, output=self._files / "never")
             entry.job_id, entry.files = job_id, self._job.files

@@ -7,15 +7,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from data_prep.remote import shown
-
 from .data import DataConfig
 from .evaluation import EvaluationConfig
 from .limits import first_excess
 from .model import ModelConfig
 from .model_options import USER_KEYS
+from .redaction import redacted_setting
 from .section import AbsolutePath, Count, Natural, Section, StepCount, StepsOrZero
-from .task_names import FILES
 from .training import AttentionConfig, ParallelConfig, TrainConfig
 from .whole_numbers import Whole
 
@@ -143,12 +141,16 @@ class Config(Section):
 
     def record(self) -> dict[str, Any]:
         """The settings as they may be stored: with no tracking URI, and no secret of a URL."""
-        settings = self.model_dump(mode="json", exclude={"tracking": {"uri"}})
-        for source in (settings["data"], *settings["data"]["sources"].values()):
-            source["inputs"] = list(map(shown, source["inputs"]))
-        for option in ("corpus", *FILES):
-            settings["evaluation"][option] = shown(settings["evaluation"][option] or "") or None
-        return settings
+        return _redacted(self.model_dump(mode="json", exclude={"tracking": {"uri"}}))
+
+
+def _redacted(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    return {
+        name: _redacted(value, f"{prefix}{name}.")
+        if isinstance(value, dict)
+        else redacted_setting(prefix + name, value)
+        for name, value in settings.items()
+    }
 
 
 def flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -164,7 +166,8 @@ def flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def essentials(record: dict[str, Any]) -> dict[str, Any]:
     """The settings of a `Config.record()` that define the experiment: all but `INCIDENTAL`."""
-    flat = default_settings() | flattened(record)  # a key may be newer than the record
+    # An older release's record may lack a key, and may hold a secret that this one's would not.
+    flat = default_settings() | flattened(_redacted(record))
     settings = {k: v for k, v in flat.items() if not k.startswith(INCIDENTAL)}
     return settings | {f"model.{x}": settings[f"model.{x}"].rpartition("/")[2] for x in USER_KEYS}
 

@@ -52,10 +52,10 @@ class Download(NamedTuple):
     @property
     def folder(self) -> Path:
         label = re.sub(r"[^\w.-]+", "-", self.shown)[-60:].strip("-.")
-        return (
-            self.root
-            / f"{self.kind}-{label}-{hashlib.sha256(os.fsencode(self.name)).hexdigest()[:10]}"
-        )
+        key = hashlib.sha256(os.fsencode(self.name)).hexdigest()[:10]
+        # Release 0.1 gave some URLs another label, and data sets know their inputs by path.
+        staged = self.root.glob(f"{self.kind}-*-{key}")
+        return min(staged, default=self.root / f"{self.kind}-{label}-{key}")
 
     @property
     def files(self) -> Path:

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Literal
 
 import yaml
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from data_prep.atomic import atomic_file
 from pretrain.checkpoint.history import Phase
 from pretrain.config import Config
+from pretrain.config.redaction import redacted_setting
 from pretrain.config.run import default_settings, flattened
 from pretrain.errors import UserError
 from pretrain.parallel.failure import Failure
@@ -45,6 +46,12 @@ class Start(BaseModel):
     asked_to_rewind: int | None = None
     """Its `--rewind`, also if it only repeated the start before it."""
     rewind: Rewind | None = None
+
+    @field_validator("changes")
+    @classmethod
+    def _without_secrets(cls, changes: dict[str, str | None]) -> dict[str, str | None]:
+        """Release 0.1 stored some, which an upload or a report would spread."""
+        return {key: redacted_setting(key, value) for key, value in changes.items()}
 
 
 class RunRecord(BaseModel):

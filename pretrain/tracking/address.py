@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote
 from pretrain.errors import UserError
 
 OFF = "off"
+URI_VARIABLE = "MLFLOW_TRACKING_URI"
 _DEFAULT_STORE = "mlflow.db"
 # Matches a complete host, so as to tell one from the start of an unescaped password.
 _HOST = r"(.*@)?(localhost|[\w-]+(\.[\w-]+)+|[\w.-]+:\d+|\[[\w:]+\](:\d+)?)"
@@ -37,7 +38,7 @@ class Address:
 
 def choose_address(run_dir: Path, uri: str | None, otherwise: str | None = None) -> Address | None:
     """The first of `uri`, MLFLOW_TRACKING_URI, `otherwise` and the folder's store. None if off."""
-    uri = (uri or os.environ.get("MLFLOW_TRACKING_URI") or otherwise or "").strip()
+    uri = (uri or os.environ.get(URI_VARIABLE) or otherwise or "").strip()
     if uri == OFF:
         return None
     return _parse(uri) if uri else default_address(run_dir)

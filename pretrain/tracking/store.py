@@ -51,7 +51,7 @@ def connected(address: Address) -> Iterator[Any]:
 
 
 def sqlite_path(address: Address) -> Path | None:
-    if not address.uri.startswith("sqlite:"):
+    if not address.uri.startswith("sqlite:///"):
         return None
     from sqlalchemy import make_url
 

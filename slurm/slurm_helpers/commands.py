@@ -127,6 +127,30 @@ def signals_every_process(cluster: str | None) -> bool:
     return "proctrack/linuxproc" in _ask("scontrol", cluster, ["show", "config"])
 
 
+def default_memory_is_whole_node(cluster: str | None) -> bool:
+    """Whether a job that asks for no memory holds all of its node's."""
+    config = _ask("scontrol", cluster, ["show", "config"], patient=False)
+    rules = (r"^DefMemPerNode *= UNLIMITED", r"^SelectTypeParameters *=.*MEMORY")
+    return all(re.search(rule, config, re.MULTILINE) for rule in rules)
+
+
+def memory_per_gpu(cluster: str | None, partitions: str | None, gpu_type: str | None) -> int | None:
+    """A GPU's share of its node's memory, in MiB: the least of those that a job could get."""
+    listing = _ask("scontrol", cluster, ["--oneliner", "show", "nodes"], patient=False)
+    shares = []
+    for line in listing.splitlines():
+        node = dict(re.findall(r"(\w+)=(\S*)", line))
+        gpus = re.findall(r"\bgpu:(?:([^:,(]+):)?(\d+)(?=[,(]|$)", node.get("Gres", ""))
+        if partitions and set(partitions.split(",")).isdisjoint(
+            node.get("Partitions", "").split(",")
+        ):
+            continue
+        if any(int(count) and gpu_type in (None, kind) for kind, count in gpus):
+            memory = int(node["RealMemory"]) - int(node.get("MemSpecLimit", 0))
+            shares.append(memory // sum(int(count) for _, count in gpus))
+    return min(filter(None, shares), default=None)
+
+
 def _all_nodes_work(cluster: str | None) -> bool:
     """False too where a site hides its nodes."""
     try:
@@ -137,9 +161,9 @@ def _all_nodes_work(cluster: str | None) -> bool:
     return bool(states) and states <= {"idle", "mixed", "allocated", "completing"}
 
 
-def _ask(program: str, cluster: str | None, options: list[str]) -> str:
-    where = [f"--clusters={cluster}"] if cluster else []
-    return _retrying(lambda: _call([program, *where, *options]))
+def _ask(program: str, cluster: str | None, options: list[str], patient: bool = True) -> str:
+    command = [program, *([f"--clusters={cluster}"] if cluster else []), *options]
+    return _retrying(lambda: _call(command)) if patient else _call(command)
 
 
 def _retrying(call: Callable[[], str]) -> str:

@@ -9,6 +9,9 @@ from typing import Literal
 REFUSED = 2  # the input is wrong, so a retry would fail too
 RESUME_ME = 75  # a signal came, and the work is saved; EX_TEMPFAIL in sysexits.h
 
+# A secret travels under this prefix, so that it means nothing to sbatch or to the job's setup.
+CARRIER = "JOB_SECRET_"
+
 
 class Shell(str):
     """A word that the shell expands. Every other string stays text."""
@@ -37,6 +40,8 @@ class Job:
     setup: Sequence[str] = ()
     """Shell lines, run once on the first node."""
     environment: Mapping[str, str] = field(default_factory=dict)
+    secrets: Mapping[str, str | None] = field(default_factory=dict)
+    """More variables, which the script only names. None: as the job that queues this one has it."""
     container: Container | None = None
     archive: Path | None = None
     """A .tar.gz that each task unpacks into its working folder, which is local to its node."""
@@ -48,6 +53,11 @@ class Job:
     """The most requeues in a row that find no new progress."""
     progress: Path | None = None
     """A folder and then patterns, as in `out/a-*|*.b`. A new or grown match is progress."""
+
+    @property
+    def carried(self) -> dict[str, str]:
+        """The variables that bring `secrets` to the script. Slurm keeps them through a requeue."""
+        return {CARRIER + name: value for name, value in self.secrets.items() if value is not None}
 
     def log(self, job_id: int) -> str:
         """Of an array, a pattern for its tasks' logs."""

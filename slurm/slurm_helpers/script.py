@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from .errors import SlurmError
-from .job import REFUSED, RESUME_ME, Job
+from .job import CARRIER, REFUSED, RESUME_ME, Job
 from .quoting import directive, shell_word
 
 # The script relies on these, so a job's own options may not set them.
@@ -86,10 +86,11 @@ def render(job: Job) -> str:
     statuses = {"refused": REFUSED, "resume": RESUME_ME}
     job_id = "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID" if job.array else "$SLURM_JOB_ID"
     task = "\n".join(f"    {line}" for line in _task_lines(job))
+    setup = "\n".join(_setup_lines(job))
     paragraphs = (
         "\n".join(["#!/bin/bash", *map(directive, _options(job))]),
         _START.format(files=shell_word(job.files), id=job_id),
-        _SETUP.format(lines="\n".join(job.setup)) if job.setup else "",
+        _SETUP.format(lines=setup) if setup else "",
         "\n".join(_exports(job.environment)),
         _TASK.format(lines=task, srun=" ".join(map(shell_word, _srun(job))), **statuses),
         _END.format(id=job_id, progress=_progress(job), retries=job.retries, **statuses),
@@ -103,6 +104,8 @@ def _options(job: Job) -> Iterator[str]:
         name = option.partition("=")[0]
         if len(name) > 2 and any(own.startswith(name) for own in OWN_OPTIONS):  # or short for one
             raise SlurmError(f"{option} would undo an option that the script sets; remove it")
+        if name == "--export" and job.secrets:
+            option = _exporting_secrets(option, job)
         yield option
     if job.cluster:
         yield f"--clusters={job.cluster}"
@@ -113,11 +116,32 @@ def _options(job: Job) -> Iterator[str]:
     yield f"--signal=B:USR1@{job.warning}"
 
 
+def _exporting_secrets(option: str, job: Job) -> str:
+    """An `--export` that limits the job's variables must let these through."""
+    listed = [x for x in option.partition("=")[2].split(",") if x.upper() not in ("NONE", "NIL")]
+    names = [prefix + name for name in job.secrets for prefix in (CARRIER, "")]
+    return option if "ALL" in map(str.upper, listed) else f"--export={','.join(listed + names)}"
+
+
+def _setup_lines(job: Job) -> Iterator[str]:
+    """Queued by hand, a script takes each secret from the variable of its own name."""
+    for name in map(_variable, job.secrets):
+        missing = f"${{{name}?export it before sbatch, since this script does not hold it}}"
+        yield f'export {CARRIER}{name}="${{{CARRIER}{name}-{missing}}}"'
+    yield from job.setup
+    if job.secrets:
+        yield "set +x  # a trace would put secrets in the log"
+    yield from (f'export {name}="${CARRIER}{name}"' for name in job.secrets)
+
+
 def _exports(environment: Mapping[str, str]) -> Iterator[str]:
-    for name, value in environment.items():
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-            raise SlurmError(f"{name!r} cannot name a variable; use letters, digits and _")
-        yield f"export {name}={shell_word(value)}"
+    return (f"export {_variable(name)}={shell_word(x)}" for name, x in environment.items())
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise SlurmError(f"{name!r} cannot name a variable; use letters, digits and _")
+    return name
 
 
 def _task_lines(job: Job) -> Iterator[str]:
@@ -139,8 +163,8 @@ def _srun(job: Job) -> Iterator[str]:
         if container.mounts:
             pairs = (mount if ":" in mount else f"{mount}:{mount}" for mount in container.mounts)
             yield f"--container-mounts={','.join(pairs)}"
-        if job.environment:  # or the image's values would win
-            yield f"--container-env={','.join(job.environment)}"
+        if names := [*job.environment, *job.secrets]:  # or the image's values would win
+            yield f"--container-env={','.join(names)}"
     else:
         yield from ("apptainer", "exec", *(["--nv"] if container.gpus else []))
         yield from (f"--bind={mount}" for mount in container.mounts)

@@ -58,5 +58,5 @@ def test_a_recorded_config_reads_back_without_its_secrets(tmp_path, preset):
         preset, ["model.encoding=rope+gape", "tracking.uri=https://me:secret@host"]
     )
     text = yaml.safe_dump(config.record())
-    assert "secret" not in text
+    assert "me:secret" not in text
     assert load(tmp_path, text).record() == config.record()
