@@ -5,7 +5,12 @@ whole, once, if it is small or if something in it looks wrong.
 """
 
 import contextlib
+import ctypes
+import errno
 import itertools
+import mmap
+import os
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -18,6 +23,8 @@ from data_prep.manifest import Manifest, StoredFile
 MAX_GAP = 1 << 13  # bytes; a gap up to this size is cheaper to read than to seek over
 SMALL_FILE = 1 << 25  # bytes; hashing this much takes less than 0.1 s
 _ZEROS = bytes(BLOCK)
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_LIBC.mmap.restype = ctypes.c_void_p
 
 
 class StoredFiles:
@@ -55,8 +62,8 @@ class StoredFiles:
         if file.size < dtype.itemsize:  # an empty file cannot be mapped
             return np.empty(0, dtype)
         with self._reading(file):
-            rows = file.size // dtype.itemsize
-            return np.asarray(np.memmap(self._folder / file.name, dtype, "r", shape=rows))
+            content = _mapped(self._folder / file.name, file.size)
+        return np.frombuffer(content, dtype, file.size // dtype.itemsize)
 
     def verify_blocks(self, file: StoredFile, first: int, data: bytes) -> None:
         """`data` is whole blocks of the file, from number `first` on."""
@@ -100,7 +107,25 @@ class StoredFiles:
         except FileNotFoundError:
             raise self.damaged(file, "is missing") from None
         except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+                raise DataError(
+                    f"cannot open {self._folder / file.name}: {error.strerror}. The data is not at "
+                    "fault; raise that limit (see `ulimit -a`)."
+                ) from None
             raise self.damaged(file, f"cannot be read ({error.strerror})") from None
+
+
+def _mapped(path: Path, size: int) -> memoryview:
+    """Map a file and close it. Python's `mmap` keeps it open, and a mix may have thousands."""
+    length, start = ctypes.c_size_t(size), ctypes.c_long(0)
+    with path.open("rb") as file:
+        address = _LIBC.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), start)
+        if address == ctypes.c_void_p(-1).value:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    content = (ctypes.c_char * size).from_address(address)
+    unmap = weakref.finalize(content, _LIBC.munmap, ctypes.c_void_p(address), length)
+    unmap.atexit = False  # a loader's thread may still be reading
+    return memoryview(content).toreadonly()
 
 
 def _has_empty_block(data: bytes) -> bool:

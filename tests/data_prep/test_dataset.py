@@ -1,5 +1,6 @@
 import bisect
 import contextlib
+import gc
 import hashlib
 import itertools
 import json
@@ -316,3 +317,27 @@ def test_a_manifest_that_cannot_be_used_is_refused(copy):
         Dataset(copy)
     with pytest.raises(DataError, match="does not exist"):
         Dataset(copy / "typo")
+
+
+def test_an_open_data_set_holds_no_file_and_a_closed_one_no_memory(copy):
+    def counts():
+        maps = Path("/proc/self/maps").read_text().count(str(copy))
+        return len(list(Path("/proc/self/fd").iterdir())), maps
+
+    gc.collect()
+    files, _ = counts()
+    opened = [Dataset(copy) for _ in range(3)]
+    assert stream(opened[0]) == stream(opened[2]) != []
+    assert counts() == (files, 15)
+    opened.clear()
+    assert counts() == (files, 0)
+
+
+def test_a_limit_on_open_files_is_not_called_damage(dataset):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        with pytest.raises(DataError, match=r"Too many open files\. The data is not at fault"):
+            dataset.read("train", 0, 10)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
