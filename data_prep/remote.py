@@ -87,6 +87,10 @@ def _find_on_the_web(url: str) -> list[tuple[str, int, str]]:
     listing, is_glob = WebListing(read), "*" in shown(url)
     if not (is_glob or url.endswith("/")):
         info = _locate(url)[0].info(url)
+        if shown(url).endswith("/") and info.get("mimetype") == "text/html":
+            raise DataError(
+                f"{shown(url)} with a query is one page of a listing. Leave the query out."
+            )
         # A server redirects a folder's name to the same with a slash, and so it may any page's.
         if "?" in url or not (info.get("url", "").endswith("/") and listing.is_listing(url)):
             return [_entry(url, info)]

@@ -4,30 +4,38 @@ import http.server
 import io
 import threading
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import fsspec
 import pytest
 
 from data_prep.errors import DataError
 from data_prep.prepare import prepare
+from data_prep.web_listing import WebListing
 from tests.data_prep.corpora import TEXTS, json_lines, texts_of
 from tests.data_prep.test_readers import RECORDS, parquet
 
 
 class Handler(http.server.SimpleHTTPRequestHandler):
-    """It knows no ranges, breaks off a file named `cut`, and hangs up on a folder named `down`."""
+    """It knows no ranges, breaks off a file named `cut`, and hangs up on a folder named `down`.
+
+    A listing has two names a page.
+    """
 
     def list_directory(self, path):
         if "down" in self.path:
             return None
-        names = [quote(x.name) + "/" * x.is_dir() for x in Path(path).iterdir()]
+        number = int(urlsplit(self.path).query.removeprefix("page=") or 1)
+        names = sorted(quote(x.name) + "/" * x.is_dir() for x in Path(path).iterdir())
+        names = names[2 * number - 2 : 2 * number]
         # As Apache, Caddy and others write them.
         links = ["?C=N;O=D", "?C=M&amp;O=A", "/", "../", "./", "#top", "mailto:a@b", "/cut.jsonl"]
+        links += [f"?page={number + 1}"]  # even after the last
         links += [form.format(x) for x in names for form in ("{}", "./{}?download", "{}#L1")]
         page = f"<title>Index of {self.path}</title>" + "".join(f'<a href="{x}">' for x in links)
         self.send_response(200)
         self.send_header("Content-Length", len(page))
+        self.send_header("Content-Type", "text/html; charset=utf-8")
         self.end_headers()
         return io.BytesIO(page.encode())
 
@@ -87,6 +95,35 @@ def test_a_failed_download_is_never_skipped_and_shows_no_secret(site, tmp_path, 
 def test_a_subfolder_that_does_not_load_is_not_passed_over(site, tmp_path):
     with pytest.raises(DataError, match="cannot fetch"):
         prepare([f"{site}/broken/"], tmp_path / "data")
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        '<a href="?sort=name&amp;offset=1"><img></a>',
+        '<a href="?n=2"> 2 </a>',
+        '<a href="page/2/"><b>Next</b> &raquo;</a>',
+        '<link rel="next" href="more.html">',
+        '<a href="index.php?page=2">last</a>',
+    ],
+)
+def test_the_ways_in_which_a_listing_goes_on(link):
+    folder = "http://127.0.0.1/corpus/"
+    first = f'<a href="a.txt">a.txt</a> <a href="next">next</a> <a href="?zip">all</a> {link}'
+    second = '<a href="/corpus/b.txt">b.txt</a> <a href="/corpus/">1</a>'
+    listing = WebListing(lambda url: (first if url == folder else second).encode())
+    assert listing.names(folder) == ["a.txt", "b.txt", "next"]
+
+
+def test_one_page_of_a_listing_is_no_document(site, tmp_path):
+    with pytest.raises(DataError, match="one page of a listing"):
+        prepare([f"{site}/corpus/?page=2"], tmp_path / "data")
+
+
+def test_a_listing_that_cannot_be_followed_is_refused():
+    listing = WebListing(lambda _: b'<a href="a.txt"></a><a href="javascript:more()">Next</a>')
+    with pytest.raises(DataError, match="not all its files can be found"):
+        listing.names("http://127.0.0.1/corpus/")
 
 
 def test_any_other_file_system(tmp_path):
