@@ -3,13 +3,14 @@
 import glob
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from data_prep import builtin, remote
 from data_prep.errors import DataError
 from data_prep.folders import Folders, glob_root, is_junk
+from data_prep.splits import other_splits
 
 
 class InputFile(NamedTuple):
@@ -22,28 +23,28 @@ class InputFile(NamedTuple):
         return remote.shown(self.location) if remote.is_url(self.location) else self.location
 
 
-def find_files(inputs: Sequence[str | Path], without: Sequence[Path] = ()) -> list[InputFile]:
-    """The inputs in the order given, folders in sorted order, and each real file once."""
-    seen = {os.path.realpath(path) for path in without}
-    files: list[InputFile] = []
+def find_files(
+    inputs: Sequence[str | Path], without: Sequence[Path] = (), for_training: bool = False
+) -> list[InputFile]:
+    """The inputs in the order given, folders in sorted order, and each real file once.
+
+    `for_training` takes only the `train` split of an input that has several.
+    """
+    unique: dict[str, InputFile] = {}
     folders = Folders(lambda path: os.listdir(path or "."), lambda path: Path(path).read_bytes())  # noqa: PTH208
     for name in map(str, inputs):
-        if remote.is_url(name):
-            found = (InputFile._make(entry) for entry in remote.find(name))
-            files += (file for file in found if _is_new(file.location, seen))
-            continue
-        if name == builtin.PYTHON:
-            name = builtin.python_sources()
-        elif builtin.is_builtin(name):
-            corpus = builtin.parse_generated(name)
-            if _is_new(name, seen):
-                files.append(InputFile(name, corpus.documents * corpus.length, corpus.version()))
-            continue
-        try:
-            for path in _expand(os.path.expanduser(name), folders):
-                files += _walk(path, os.path.realpath(path), seen, folders)
-        except OSError as error:
-            raise DataError(f"cannot read {error.filename}: {error.strerror}.") from None
+        found = dict(_find(name, set(map(os.path.realpath, without)), folders))
+        left_out = _held_out(found.values()) if for_training else set()
+        for identity, file in found.items():
+            if file.name not in left_out:
+                unique.setdefault(identity, file)
+    files = list(unique.values())
+    if for_training and len(inputs) > 1 and (named := other_splits(_sizes(files))):
+        print(
+            f"warning: {_some(named)} will be trained on, being among the inputs. To take only "
+            "the train split, name just its files or the folder.",
+            file=sys.stderr,
+        )
     # The shell expands `saved/*.arrow`, so the user may not know that it names a cache file.
     arrow = [Path(file.name).name for file in files if file.name.endswith(".arrow")]
     if 0 < sum(map(is_junk, arrow)) < len(arrow):
@@ -71,6 +72,43 @@ def local_file(path: str) -> InputFile:
     return InputFile(path, status.st_size, version)
 
 
+def _find(name: str, seen: set[str], folders: Folders) -> Iterator[tuple[str, InputFile]]:
+    """One input's files, each after its real path or URL."""
+    if remote.is_url(name):
+        yield from ((entry[0], InputFile._make(entry)) for entry in remote.find(name))
+    elif name == builtin.PYTHON:
+        yield from _find(builtin.python_sources(), seen, folders)
+    elif builtin.is_builtin(name):
+        corpus = builtin.parse_generated(name)
+        yield name, InputFile(name, corpus.documents * corpus.length, corpus.version())
+    else:
+        try:
+            for path in _expand(os.path.expanduser(name), folders):
+                yield from _walk(path, os.path.realpath(path), seen, folders)
+        except OSError as error:
+            raise DataError(f"cannot read {error.filename}: {error.strerror}.") from None
+
+
+def _held_out(files: Iterable[InputFile]) -> set[str]:
+    """The names of the files that lie beside a `train` split. It tells the user of them."""
+    if others := other_splits(_sizes(files)):
+        print(
+            f"Took the train split, and left out {_some(others)}. To read any of that, name it as "
+            "an input.",
+            file=sys.stderr,
+        )
+    return {name for names in others.values() for name in names}
+
+
+def _sizes(files: Iterable[InputFile]) -> dict[str, int]:
+    return {file.name: file.size for file in files}
+
+
+def _some(names: Iterable[str], most: int = 4) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
 def _expand(name: str, folders: Folders) -> list[str]:
     if os.path.lexists(name):
         return [name]
@@ -83,14 +121,17 @@ def _expand(name: str, folders: Folders) -> list[str]:
     raise DataError(f"{name} matches no file. Check the pattern.")
 
 
-def _walk(path: str, real: str, seen: set[str], folders: Folders) -> Iterator[InputFile]:
+def _walk(
+    path: str, real: str, seen: set[str], folders: Folders
+) -> Iterator[tuple[str, InputFile]]:
     if path.endswith(".idx") and Path(path).with_suffix(".bin").exists():
         path = path.removesuffix(".idx") + ".bin"
         real = os.path.realpath(path)
-    if not _is_new(real, seen):
+    if real in seen:
         return
+    seen.add(real)
     if Path(path).is_file():
-        yield local_file(path)
+        yield real, local_file(path)
     elif Path(path).is_dir():
         entries = {entry.path: entry for entry in os.scandir(path)}
         for entry in map(entries.__getitem__, folders.select(path, sorted(entries))):
@@ -100,9 +141,3 @@ def _walk(path: str, real: str, seen: set[str], folders: Folders) -> Iterator[In
         raise DataError(f"{path} is a pipe or a device. Save its content to a file first.")
     else:
         raise DataError(f"{path} is a broken link. Check the path.")
-
-
-def _is_new(identity: str, seen: set[str]) -> bool:
-    new = identity not in seen
-    seen.add(identity)
-    return new

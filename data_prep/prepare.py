@@ -7,7 +7,7 @@ import hashlib
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -18,13 +18,12 @@ from data_prep.chat_template import ChatTemplate
 from data_prep.dataset import Dataset
 from data_prep.errors import DataError, explaining_full_disk
 from data_prep.inputs import InputFile, find_files
-from data_prep.manifest import MANIFEST, Manifest
+from data_prep.manifest import MANIFEST, TOKENIZER_FOLDER, Manifest
 from data_prep.pool import run_jobs, usable_cores
 from data_prep.selection import Selection
 from data_prep.task_file import TASK_FILE_VERSION, TaskFile, run_task
 from data_prep.tasks import TokenizeTask, digest, plan_tasks
-from data_prep.tokenizer import DocumentTokenizer, tokenizes_alike
-from data_prep.tokenizer_sources import load_through_transformers, load_tokenizer
+from data_prep.tokenizer_sources import load_tokenizer
 
 _GONE = (errno.ENOENT, errno.ESTALE)
 _OVERTAKEN = (*_GONE, errno.ENOTEMPTY, errno.EEXIST)
@@ -54,7 +53,6 @@ class Preparation:
         tokenizer: str = "bytes",
         text_key: str = "text",
         skip_bad: bool = False,
-        rebuilt: bool = False,  # `is_rebuilt` of the preparation that planned this job
         **selection: Any,
     ) -> None:
         self.selection, self.text_key, self.skip_bad = Selection(**selection), text_key, skip_bad
@@ -63,7 +61,7 @@ class Preparation:
         self.work = self._target.parent / f".{self._target.name}.partial"
         self._check_out()
         inputs = [inputs] if isinstance(inputs, str | Path) else inputs
-        self.files = find_files(inputs, without=[self._target, self.work])
+        self.files = find_files(inputs, without=[self._target, self.work], for_training=True)
         self.tokenizer = load_tokenizer(str(tokenizer))
         self.made_from = {
             "inputs": digest(self.files),
@@ -71,18 +69,7 @@ class Preparation:
             "text_key": text_key,
             **dataclasses.asdict(self.selection),
         }
-        self._tokenizer_name, self.is_rebuilt = str(tokenizer), False
-        if rebuilt or self._was_begun_with_another_tokenizer():
-            self._rebuild_tokenizer_if(
-                lambda: rebuilt or not self._was_begun_with_another_tokenizer()
-            )
         self._lossy = next(filter(_had_lossy_reader, self.files), None)
-        if self._lossy and (self.out / MANIFEST).exists() and not Manifest.load(self.out).checksums:
-            print(
-                f"warning: {self.out} is of an earlier release, which could lose the later streams "
-                f"of a file such as {self._lossy.name}. To be sure of all, prepare a new folder.",
-                file=sys.stderr,
-            )
 
     @property
     def recipe(self) -> str:
@@ -147,41 +134,6 @@ class Preparation:
         shutil.rmtree(self.work, ignore_errors=True)
         return Dataset(self.out)
 
-    def follow(self, others: Sequence[bytes]) -> None:
-        """Take the rebuilt tokenizer if it alone fits the tokenizer.json of the other sources."""
-
-        def fits() -> bool:
-            return all(tokenizes_alike(x, self.tokenizer.backend.to_str()) for x in others)
-
-        if not (self.is_rebuilt or fits()):
-            self._rebuild_tokenizer_if(fits)
-
-    def _rebuild_tokenizer_if(self, is_wanted: Callable[[], bool]) -> None:
-        """Release 0.1 let transformers rebuild a tokenizer, and what it began must go on alike."""
-        written = self.tokenizer
-        self._use(load_through_transformers(self._tokenizer_name) or written)
-        if self.tokenizer is written or not is_wanted():
-            self._use(written)
-            return
-        self.is_rebuilt = True
-        if not tokenizes_alike(written.backend.to_str(), self.tokenizer.backend.to_str()):
-            print(
-                f"warning: to match what was tokenized before, {self.out} has "
-                f"{self._tokenizer_name} as transformers rebuilds it, which may give other ids "
-                "than its own files do. To use those, prepare every source into a new folder.",
-                file=sys.stderr,
-            )
-
-    def _use(self, tokenizer: DocumentTokenizer) -> None:
-        self.tokenizer, self.made_from["tokenizer"] = tokenizer, _hash(tokenizer.files())
-
-    def _was_begun_with_another_tokenizer(self) -> bool:
-        if (self.out / MANIFEST).exists():
-            return Manifest.load(self.out).made_from.get("tokenizer") != self.made_from["tokenizer"]
-        return any(self.work.glob("task-*")) and not any(
-            self._result(task).exists() for task in self.tasks
-        )
-
     def _result(self, task: TokenizeTask) -> Path:
         files = digest(part.file for part in task.parts)
         ends: list[Any] = [part[1:] for part in (task.parts[0], task.parts[-1])]
@@ -226,14 +178,23 @@ class Preparation:
                     raise
 
     def _check_same(self, situation: str) -> None:
-        before = Manifest.load(self.out).made_from
-        now = dict(self.made_from)
+        manifest = Manifest.load(self.out)
+        before, now = manifest.made_from, dict(self.made_from)
+        if before.get("tokenizer") != now["tokenizer"] and self.tokenizer.gives_the_ids_of(
+            load_tokenizer(str(self.out.absolute() / TOKENIZER_FOLDER))
+        ):
+            del now["tokenizer"]
         if "chat_template" in before:
             now["chat_template"] = self._template.digest
         if changed := [key for key, value in now.items() if before.get(key) != value]:
             raise DataError(
                 f"{situation}, which differs in its {', '.join(changed)}. "
                 "Choose another folder, or delete that one."
+            )
+        if self._lossy and not manifest.checksums:
+            raise DataError(
+                f"{situation} of an earlier release, which could lose the later streams of a file "
+                f"such as {self._lossy.name}. Choose another folder, or delete that one."
             )
 
     def _check_out(self) -> None:

@@ -1,11 +1,12 @@
 """Turn a SentencePiece model into a `Tokenizer` that gives SentencePiece's own ids.
 
 transformers can do this too, but its ids change with its version and with the tokenizer's class.
-As in any `Tokenizer`, a control token such as `</s>` is also read from a text.
 """
 
 import contextlib
 import re
+from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -60,15 +61,25 @@ def converted(model: Any, renamed: dict[int, str]) -> tuple[Tokenizer, dict[str,
 
     backend = Tokenizer(core)
     backend.normalizer = _normalizer(model.normalizer_spec)
-    if whole:
-        pattern = "|".join(map(re.escape, sorted(whole, key=len, reverse=True)))
-        backend.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "isolated")
+    reserved = list(scores(kinds.UNKNOWN, kinds.CONTROL))
+    cuts = list(map(re.escape, sorted(whole, key=len, reverse=True)))
+    if whole or spec.model_type == spec.UNIGRAM:  # these would find `<s>` in their vocabulary
+        cuts += _cuts_inside(reserved, normal | whole)
+    if cuts:
+        backend.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(cuts)), "isolated")
     strip = decoders.Strip(" ", left=int(model.normalizer_spec.add_dummy_prefix))
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), strip]
     backend.decoder = decoders.Sequence(steps)
-    backend.add_special_tokens(list(scores(kinds.UNKNOWN, kinds.CONTROL)))
+    backend.add_special_tokens(reserved)
     ids = {role: getattr(spec, f"{role}_id") for role in ("unk", "bos", "eos", "pad")}
     return backend, {f"{role}_token": names[id_] for role, id_ in ids.items() if id_ >= 0}
+
+
+def _cuts_inside(reserved: list[str], pieces: Iterable[str]) -> list[str]:
+    """Patterns that cut each reserved name between two characters which no piece joins."""
+    joined = {pair for piece in pieces for pair in pairwise(piece)}
+    pairs = (next((x for x in pairwise(name) if x not in joined), None) for name in reserved)
+    return sorted({f"(?<={re.escape(a)})(?={re.escape(b)})" for a, b in filter(None, pairs)})
 
 
 def _normalizer(spec: Any) -> normalizers.Normalizer:

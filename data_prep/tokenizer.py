@@ -15,6 +15,7 @@ from data_prep.manifest import TOKENIZER_FOLDER, StoredFile, TokenizerInfo, toke
 from data_prep.model_files import ModelFiles
 
 CHAT_TEMPLATE = "chat_template.jinja"
+SPLIT_IN_PLAIN_TEXT = "split_special_tokens_in_plain_text"  # our key in tokenizer_config.json
 END_OF_TEXT = "<|endoftext|>"
 USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[eos]", "<eod>", "[sep]")
 _DECIDE_THE_IDS = ("model", "added_tokens", "normalizer", "pre_tokenizer")
@@ -27,6 +28,8 @@ class DocumentTokenizer:
         self.backend = backend
         # A chat template is among these files, and may name any of these tokens.
         self.origin: ModelFiles | None = None
+        # SentencePiece takes `</s>` for ordinary text, but a chat template means the token by it.
+        self.splits_in_plain_text = self.serves_chats = False
         self.roles = {role: token for role, token in special.items() if isinstance(token, str)}
         backend.no_truncation()
         backend.no_padding()
@@ -82,8 +85,12 @@ class DocumentTokenizer:
         """`backend` without its post-processor, which may leave spaces out of a token's offsets."""
         backend = Tokenizer.from_str(self.backend.to_str())
         backend.post_processor = prepending([], [])
-        backend.encode_special_tokens = self.backend.encode_special_tokens
+        backend.encode_special_tokens = self._splits_everywhere
         return backend
+
+    @property
+    def _splits_everywhere(self) -> bool:
+        return self.backend.encode_special_tokens and not self.serves_chats
 
     @cached_property
     def _stripping_ids(self) -> list[int]:
@@ -94,15 +101,25 @@ class DocumentTokenizer:
         config: dict[str, Any] = {
             "tokenizer_class": "PreTrainedTokenizerFast",  # the name that both 4.57 and 5 know
             **self.special,
-            "split_special_tokens": self.backend.encode_special_tokens,
+            "split_special_tokens": self._splits_everywhere,
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
         }
+        if self.splits_in_plain_text:
+            config[SPLIT_IN_PLAIN_TEXT] = True
         # transformers overwrites the pre-tokenizer's setting with this one, False by default.
         if getattr(self.backend.pre_tokenizer, "add_prefix_space", False):
             config["add_prefix_space"] = True
         settings = json.dumps(config, indent=2) + "\n"
         return {"tokenizer.json": self.backend.to_str(), "tokenizer_config.json": settings}
+
+    def gives_the_ids_of(self, other: "DocumentTokenizer") -> bool:
+        """Whether both store any document alike, however their files are spelled."""
+        ours, theirs = (
+            (x.prefix_ids, x.eos_id, x.backend.encode_special_tokens, x._splits_everywhere)
+            for x in (self, other)
+        )
+        return ours == theirs and tokenizes_alike(self.backend.to_str(), other.backend.to_str())
 
     def save(self, dataset: Path, chat_template: str = "") -> TokenizerInfo:
         (dataset / TOKENIZER_FOLDER).mkdir(exist_ok=True)

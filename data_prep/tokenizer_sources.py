@@ -14,7 +14,13 @@ from tokenizers import AddedToken, Tokenizer
 from data_prep.errors import DataError
 from data_prep.model_files import HubFiles, ModelFiles
 from data_prep.sentencepiece_model import converted, read_sentencepiece
-from data_prep.tokenizer import ByteTokenizer, DocumentTokenizer, prepending
+from data_prep.tokenizer import (
+    CHAT_TEMPLATE,
+    SPLIT_IN_PLAIN_TEXT,
+    ByteTokenizer,
+    DocumentTokenizer,
+    prepending,
+)
 
 ADVICE = (
     "Give `bytes`, a tokenizer.json, a SentencePiece model, a folder with a tokenizer, or a "
@@ -40,23 +46,15 @@ def tokenizer_of(files: ModelFiles) -> DocumentTokenizer:
     path, settings = files.file(_JSON) or files.file(_SENTENCEPIECE), _settings(files)
     if path and (tokenizer := _load(path, settings or {})):
         tokenizer.origin = files
+        if tokenizer.splits_in_plain_text:
+            template = (settings or {}).get("chat_template") or files.file(CHAT_TEMPLATE)
+            tokenizer.serves_chats |= bool(template)
         return tokenizer
     if settings is None:
         raise _unloadable(files.name, f"it has no {_JSON}, and no SentencePiece {_SENTENCEPIECE}")
     for name in _VOCABULARIES:  # transformers would take a failed download for no file
         files.file(name)
     return _from_transformers(files)
-
-
-def load_through_transformers(name: str) -> DocumentTokenizer | None:
-    """As release 0.1 loaded a folder or a Hugging Face name. None for anything else."""
-    source = None if name == "bytes" else _locate(name)
-    if not isinstance(source, ModelFiles):
-        return None
-    try:
-        return _from_transformers(source)
-    except DataError:  # then that release cannot have used it
-        return None
 
 
 def is_hub_name(name: str) -> bool:
@@ -114,6 +112,9 @@ def _load_json(path: Path, settings: dict[str, Any]) -> DocumentTokenizer:
     except Exception as error:  # tokenizers raises nothing narrower
         raise _unloadable(str(path), str(error)) from None
     tokenizer = DocumentTokenizer(backend, _configure(backend, settings))
+    if settings.get(SPLIT_IN_PLAIN_TEXT):
+        tokenizer.serves_chats = not backend.encode_special_tokens
+        tokenizer.splits_in_plain_text = backend.encode_special_tokens = True
     if settings.get("add_bos_token") not in (None, bool(tokenizer.prefix_ids)):
         print(
             f"warning: {path} puts {'a' if tokenizer.prefix_ids else 'no'} BOS before a text, and "
@@ -130,7 +131,9 @@ def _load_sentencepiece(path: Path, settings: dict[str, Any]) -> DocumentTokeniz
     special = own | _configure(backend, settings)
     if (bos := special.get("bos_token")) and settings.get("add_bos_token", True):
         backend.post_processor = prepending([bos], [backend.get_vocab()[bos]])
-    return DocumentTokenizer(backend, special)
+    tokenizer = DocumentTokenizer(backend, special)
+    tokenizer.splits_in_plain_text = backend.encode_special_tokens = True
+    return tokenizer
 
 
 def _configure(backend: Tokenizer, settings: dict[str, Any]) -> dict[str, str]:

@@ -33,7 +33,8 @@ def train_tokenizer(
         raise DataError(f"--vocab-size is {vocab_size}; give from 257 (the bytes and EOS) to 4M.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise DataError(f"{out} exists and is not an empty folder. Choose another --out.")
-    texts = _Sample(plan_tasks(find_files(inputs), text_key), text_key, skip_bad, sample)
+    files = find_files(inputs, for_training=True)
+    texts = _Sample(plan_tasks(files, text_key), text_key, skip_bad, sample)
 
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

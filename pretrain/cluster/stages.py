@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from data_prep.dataset import Dataset
 from data_prep.errors import DataError
 from data_prep.inputs import find_files
 from data_prep.manifest import MANIFEST
@@ -99,7 +98,6 @@ def plan_stages(
         for name, source in config.data.named_sources().items()
         if (preparation := _preparation(config, source))
     }
-    _share_tokenizer(config, list(preparations.values()))
     check_training(config, preparations, site, steering)
     stages = [x for name in preparations for x in _prepare(config, name, preparations[name], site)]
 
@@ -222,31 +220,16 @@ def check_shared_data(plans: Iterable[list[Stage]]) -> None:
 
 
 def _preparation(config: Config, source: SourceConfig) -> Preparation | None:
-    """None if the source is prepared."""
+    """None if the source has no inputs, or is known to have been prepared from them."""
     if not source.inputs:
         return None
     try:
         preparation = _prepare_settings(config, source).preparation()
+        return None if preparation.is_prepared() else preparation
     except DataError as error:
         if not source.is_prepared:
             raise
-        print(f"{source.path} is used as it is, unchecked: {error}", file=sys.stderr)
-        return None
-    try:
-        return None if preparation.is_prepared() else preparation
-    except DataError as error:
-        raise DataError(f"{error} To use it as it is, remove its `inputs`.") from None
-
-
-def _share_tokenizer(config: Config, preparations: list[Preparation]) -> None:
-    """Release 0.1 may have begun some of a run's sources, and not the others."""
-    if not preparations:
-        return
-    prepared = [Dataset(x.path) for x in config.data.named_sources().values() if x.is_prepared]
-    begun = [(x.tokenizer_dir / "tokenizer.json").read_bytes() for x in prepared]
-    begun += [x.tokenizer.backend.to_str().encode() for x in preparations if x.is_rebuilt]
-    for preparation in preparations:
-        preparation.follow(begun)
+        raise type(error)(f"{error} To use {source.path} as it is, remove its `inputs`.") from None
 
 
 def _prepare_settings(config: Config, source: SourceConfig) -> PrepareSettings:
@@ -262,8 +245,6 @@ def _prepare_settings(config: Config, source: SourceConfig) -> PrepareSettings:
 def _prepare(config: Config, name: str, preparation: Preparation, site: SiteProfile) -> list[Stage]:
     data, source = config.data, config.data.named_sources()[name]
     work = _prepare_settings(config, source)
-    if preparation.is_rebuilt:
-        work.options["rebuilt"] = True
     for text in work.inputs:
         _check_no_secret(text)
     suffix, parts = f"-{name}" if data.sources else "", min(len(preparation.tasks), site.array_size)

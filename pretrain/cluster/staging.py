@@ -21,12 +21,9 @@ def downloads(config: Config) -> Iterator[Download]:
     raw = [x for x in config.data.named_sources().values() if x.inputs and not x.is_prepared]
     if raw and not config.init_from and is_hub_name(config.data.tokenizer):
         yield Download("tokenizer", config.data.tokenizer, root)
-    for name in [
-        *(name for source in raw for name in source.inputs),
-        *config.evaluation.files().values(),
-    ]:
-        if remote.is_url(name):
-            yield Download("corpus", name, root)
+    inputs = [name for source in raw for name in source.inputs]
+    for name in filter(remote.is_url, [*inputs, *config.evaluation.files().values()]):
+        yield Download("corpus", name, root, for_training=name in inputs)
 
 
 def resolve(config: Config, kind: str, name: str) -> str:

@@ -44,6 +44,7 @@ class Download(NamedTuple):
     kind: str  # corpus, tokenizer, model or lm-eval
     name: str  # a URL, a Hugging Face name with an optional @revision, or a task
     root: Path
+    for_training: bool = False  # if so, only a corpus's train split is fetched
 
     @property
     def shown(self) -> str:
@@ -95,7 +96,7 @@ def fetch(download: Download) -> None:
 
 
 def _fetch_corpus(download: Download, target: Path) -> str:
-    files, wanted = find_files([download.name]), set()
+    files, wanted = find_files([download.name], for_training=download.for_training), set()
     for number, file in enumerate(tqdm(files, "fetch", unit="file", disable=None)):
         version = hashlib.sha256(f"{file.size} {file.version}".encode()).hexdigest()[:8]
         copy = target / f"{number:08d}-{version}-{PurePosixPath(unquote(file.name)).name[-100:]}"

@@ -8,8 +8,9 @@ import pytest
 from sentencepiece import SentencePieceProcessor
 
 from data_prep.errors import DataError
+from data_prep.model_files import ModelFiles
 from data_prep.prepare import Preparation, prepare
-from data_prep.tokenizer_sources import load_through_transformers, load_tokenizer
+from data_prep.tokenizer_sources import _from_transformers, load_tokenizer
 from tests.data_prep.corpora import (
     LIKE_LLAMA,
     TEXTS,
@@ -19,16 +20,20 @@ from tests.data_prep.corpora import (
     small_bpe,
     stream,
     write_corpus,
+    write_records,
 )
 
 AS_WRITTEN, REBUILT = (
     [*map(digit_triples().token_to_id, tokens), 259] for tokens in (["198", "7"], ["19", "87"])
 )
+GPT2_ROLES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "</s>"}
 
 
 def begin_as_released(monkeypatch, inputs, out, tokenizer):
     with monkeypatch.context() as patch:
-        patch.setattr("data_prep.prepare.load_tokenizer", load_through_transformers)
+        patch.setattr(
+            "data_prep.prepare.load_tokenizer", lambda x: _from_transformers(ModelFiles(x))
+        )
         return Preparation(inputs, out, tokenizer=tokenizer)
 
 
@@ -73,20 +78,48 @@ def test_a_config_that_disagrees_about_bos_is_named(tmp_path, capsys):
         LIKE_LLAMA,
         LIKE_LLAMA | {"add_dummy_prefix": False, "user_defined_symbols": ["\n", "▁▁", "<b>"]},
         {"model_type": "bpe"},
+        {"model_type": "unigram", "control_symbols": ["[ЖЖЖ]"], "byte_fallback": True},
         {"model_type": "unigram", "byte_fallback": True, "user_defined_symbols": ["<b>"]},
     ],
 )
 def test_a_sentencepiece_model_gives_sentencepieces_ids(tmp_path, options):
     path = save_sentencepiece(tmp_path, **options)
     theirs, words = SentencePieceProcessor(str(path)), [*TEXTS, " ", "  ", "<b>", "a<0x41>", "ﬁ Ж"]
+    words += ["a <s>old</s> price", "\n<s>\n", "<b></s><b>", "<unk>", "[ЖЖЖ]"]
     texts = ["".join(random.Random(seed).choices(words, k=seed % 6)) for seed in range(200)]
-    for name in (path, tmp_path):
+    copy = tmp_path / "copy" / "tokenizer"
+    copy.parent.mkdir()
+    load_tokenizer(str(path)).save(copy.parent)
+    for name in (path, tmp_path, copy):
         ours = load_tokenizer(str(name))
         assert [x.tolist() for x in ours.encode(texts)] == theirs.encode(texts)
         assert (ours.prefix_ids, ours.eos_id) == ([theirs.bos_id()], theirs.eos_id())
         assert ours.vocab_size == theirs.vocab_size()
     if "normalization_rule_name" in options:
         assert [ours.backend.decode(ids) for ids in theirs.encode(texts)] == texts
+
+
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_under_sentencepiece_only_a_chat_has_special_tokens(tmp_path, is_copy):
+    theirs = SentencePieceProcessor(str(save_sentencepiece(tmp_path, **LIKE_LLAMA)))
+    folder, text = tmp_path, "a <s>old</s> price"
+    if is_copy:
+        folder = prepare(
+            [write_corpus(tmp_path, "a")], tmp_path / "a", tokenizer=folder
+        ).tokenizer_dir
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{m.content}}</s>{% endfor %}"
+    )
+    chat = [{"role": "user", "content": "x"}, {"role": "assistant", "content": "y"}]
+    corpus = write_records(tmp_path, [{"text": text}, {"messages": chat}])
+    expected = [1, *theirs.encode(text), 2, 1, *theirs.encode("x"), 2, *theirs.encode("y"), 2]
+    for name in ("first", "again"):
+        dataset = prepare(
+            [corpus], tmp_path / name, tokenizer=folder, validation_share=0, workers=1
+        )
+        assert stream(dataset) == expected
+        folder = dataset.tokenizer_dir
+    assert not json.loads((folder / "tokenizer_config.json").read_text())["split_special_tokens"]
 
 
 def test_the_config_beside_a_sentencepiece_model_is_followed(tmp_path):
@@ -106,18 +139,26 @@ def test_a_damaged_sentencepiece_model_is_called_so(tmp_path):
             load_tokenizer(str(name))
 
 
-def test_what_the_release_began_is_finished_with_its_ids(tmp_path, monkeypatch, capsys):
+def test_what_the_release_tokenized_wrongly_is_never_reused(tmp_path, monkeypatch):
     monkeypatch.setattr("data_prep.tasks.MIN_TASK_BYTES", 4096)
     name = save_tokenizer(digit_triples(), tmp_path, tokenizer_class="GPT2Tokenizer")
     files = [tmp_path / f"{number}.txt" for number in range(2)]
     for file in files:
         file.write_text("1987")
-    begin_as_released(monkeypatch, files, tmp_path / "data", name).do_tasks(1, 0, 2)
-    assert stream(prepare(files, tmp_path / "data", tokenizer=name)) == REBUILT * 2
-    said = capsys.readouterr().err
-    assert "1 of 2 tasks are done already" in said
-    assert "as transformers rebuilds it" in said
-    assert Preparation(files, tmp_path / "data", tokenizer=name).is_prepared()
+    begin_as_released(monkeypatch, files, tmp_path / "begun", name).do_tasks(1, 0, 2)
+    assert stream(prepare(files, tmp_path / "begun", tokenizer=name)) == AS_WRITTEN * 2
 
-    Preparation(files, tmp_path / "other", tokenizer="bytes").do_tasks(1, 0, 2)
-    assert stream(prepare(files, tmp_path / "other", tokenizer=name)) == AS_WRITTEN * 2
+    old = begin_as_released(monkeypatch, files, tmp_path / "old", name).finish(1)
+    with pytest.raises(DataError, match="differs in its tokenizer"):
+        prepare(files, old.path, tokenizer=name)
+    assert stream(old) == REBUILT * 2
+    assert Preparation(files, old.path, tokenizer=old.tokenizer_dir).is_prepared()
+
+
+def test_what_the_release_tokenized_rightly_is_reused(tmp_path, monkeypatch):
+    name = save_tokenizer(small_bpe(), tmp_path, tokenizer_class="GPT2Tokenizer", **GPT2_ROLES)
+    files = [write_corpus(tmp_path, TEXTS)]
+    old = begin_as_released(monkeypatch, files, tmp_path / "old", name).finish(1)
+    now = Preparation(files, old.path, tokenizer=name)
+    assert now.made_from["tokenizer"] != old.manifest.made_from["tokenizer"]
+    assert now.is_prepared()
