@@ -12,12 +12,21 @@ from pretrain.config.data import DataConfig
 Positions = dict[str, dict[str, int]]  # each stream's position, as a checkpoint stores it
 
 
+def stream_key(fingerprint: str, min_length: int) -> str:
+    """A key for a source's documents and their order, whatever its name or path."""
+    return f"{fingerprint}:{min_length}"
+
+
 @dataclasses.dataclass(frozen=True)
 class StoredSource:
     fingerprint: str
     weight: float
     min_length: int
     path: str = dataclasses.field(compare=False)  # where it last was: a data set may be moved
+
+    @property
+    def stream(self) -> str:
+        return stream_key(self.fingerprint, self.min_length)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,6 +9,7 @@ from pretrain.checkpoint.finding import latest_checkpoint
 from pretrain.checkpoint.format import TOKENIZER
 from pretrain.config import Config
 from pretrain.config.steering import Steering
+from pretrain.data.repeats import check_planned_repeats
 from pretrain.data.sources import open_sources
 from pretrain.errors import UserError
 from pretrain.model.from_config import architecture_from
@@ -58,6 +59,8 @@ def _check_without_inputs(
         sizes = architecture_from(config, parent.architecture.vocab_size)
         lineage.check_parent(config, sizes, user, parent)
     awaited = awaited_parent(config)
+    if awaited:
+        check_planned_repeats(config, awaited.config)
     theirs = [x.path for x in awaited.config.data.named_sources().values()] if awaited else []
     ready = {
         name: source

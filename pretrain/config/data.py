@@ -64,6 +64,8 @@ class DataConfig(Section):
     """For preparing any `inputs`, as `--skip-bad`."""
     deduplicate: bool = False
     """For preparing any `inputs`, as `--deduplicate`."""
+    allow_repeats: bool = False
+    """Let `--change` or `init_from` restart or replace a source, so that documents come again."""
     skip_batches: list[StepRange] = []
     """Steps that pass over their batch and change nothing, as in `[17, 120-125]`."""
 

@@ -72,7 +72,7 @@ class Mix:
         self.sources, self.origin = [source for source in sources if source.weight], origin
         for source in self.sources:
             check_answers_fit(source, length)
-        self.windows = [_windows(x, length, seed, origin.get(x.stream)) for x in self.sources]
+        self.windows = [windows_of(x, length, seed, origin.get(x.stream)) for x in self.sources]
         weights = [Fraction(repr(source.weight)) for source in self.sources]
         # Each source takes its share of what those before it leave.
         self._shares = [weight / sum(weights[n:]) for n, weight in enumerate(weights)]
@@ -102,31 +102,30 @@ class Mix:
             for source, number in map(self.locate, sequences)
         )
 
-    def may_repeat(self, source: Source) -> bool:
-        """Whether its documents have been read before with a `min_length` that is now gone."""
-        earlier = self.origin.keys() - {x.stream for x in self.sources}
-        return any(stream.startswith(f"{source.dataset.fingerprint}:") for stream in earlier)
-
     def positions(self, sequences: int) -> Positions:
         """Each stream's position after `sequences`. One that this run does not use stays put."""
         taken = zip(self.sources, self.windows, self.counts(sequences), strict=True)
         return self.origin | {x.stream: windows.position(n)._asdict() for x, windows, n in taken}
 
 
-def _windows(
-    source: Source, length: int, seed: int, stored: dict[str, int] | None
+def windows_of(
+    source: Source, length: int, seed: int, stored: dict[str, int] | None = None
 ) -> Windows | PackedWindows:
+    """A source's sequences, from its beginning or from a position that a checkpoint has."""
     kind: Any = PackedWindows if source.is_packed else Windows
     build = functools.partial(kind, source.dataset, "train", length, seed, source.min_length)
     if stored is None:
         return build()
-    was_packed = "pools" in stored
-    at = PackedPosition(**stored) if was_packed else Position(**stored)
-    if was_packed == (kind is PackedWindows):
+    at = position_of(stored)
+    if isinstance(at, PackedPosition) == source.is_packed:
         return build(start=at)
     if at.is_epoch_start:
         return build(epoch=at.epoch)
     # The two packings take documents in unrelated orders, so neither can leave out what was seen.
     windows = build(epoch=at.epoch + 1)
-    windows.new_epoch_reason = "its last had another data.packing, so documents may come again"
+    windows.new_epoch_reason = "its last had another data.packing"
     return windows
+
+
+def position_of(stored: dict[str, int]) -> Position | PackedPosition:
+    return PackedPosition(**stored) if "pools" in stored else Position(**stored)

@@ -1,10 +1,12 @@
 """Open a config's data sets, and check that they and the model share one tokenizer."""
 
+import json
 from pathlib import Path
 from typing import NamedTuple
 
 from data_prep.dataset import Dataset
-from data_prep.tokenizer import CHAT_TEMPLATE, tokenizes_alike
+from data_prep.tokenizer import CHAT_TEMPLATE, SPLIT_IN_PLAIN_TEXT, tokenizes_alike
+from pretrain.checkpoint.history import stream_key
 from pretrain.config.data import DataConfig
 from pretrain.errors import UserError
 
@@ -18,8 +20,7 @@ class Source(NamedTuple):
 
     @property
     def stream(self) -> str:
-        """A key for its documents and their order, whatever the source's name or path."""
-        return f"{self.dataset.fingerprint}:{self.min_length}"
+        return stream_key(self.dataset.fingerprint, self.min_length)
 
     @property
     def is_packed(self) -> bool:
@@ -66,10 +67,32 @@ def check_tokenizer(source: Source, tokenizer_dir: Path, bos_id: int | None, eos
         )
 
 
-def chat_template_file(sources: list[Source]) -> dict[str, bytes]:
-    """The first template that wrote any source's chats, by file name. A run's model keeps it."""
+def with_chat_template(tokenizer: dict[str, bytes], sources: list[Source]) -> dict[str, bytes]:
+    """A tokenizer's files, with the first template that wrote any source's chats."""
     paths = (source.dataset.tokenizer_dir / CHAT_TEMPLATE for source in sources if source.weight)
-    return next(({CHAT_TEMPLATE: path.read_bytes()} for path in paths if path.exists()), {})
+    if not (path := next(filter(Path.exists, paths), None)):
+        return tokenizer
+    files, config = {CHAT_TEMPLATE: path.read_bytes()}, "tokenizer_config.json"
+    if (settings := json.loads(tokenizer[config])).get(SPLIT_IN_PLAIN_TEXT):
+        files[config] = json.dumps(settings | {"split_special_tokens": False}, indent=2).encode()
+    return tokenizer | files
+
+
+def validation_leak_notice(sources: list[Source]) -> str | None:
+    """A text's hash holds it out, so a copy stays on one side only under one validation share."""
+
+    def share(source: Source) -> float:
+        return source.dataset.manifest.made_from.get("validation_share", 0)
+
+    trained = min((x for x in sources if x.weight), key=share)
+    scored = max((x for x in sources if x.dataset.count("validation")), key=share, default=trained)
+    if share(scored) <= share(trained):
+        return None
+    return (
+        f"warning: {scored.name} holds out {share(scored):g} of its documents and {trained.name} "
+        f"{share(trained):g}, so a text that is in both may be validated on and trained on. "
+        "Prepare all sources with one --validation-share."
+    )
 
 
 def _check_size(source: Source) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from pretrain.config.training import TrainConfig
+from pretrain.data.sources import validation_leak_notice
 from pretrain.runs.folder import RunRecord
 from pretrain.runs.resuming import too_late
 
@@ -38,6 +39,8 @@ def without_effect(spec: RunSpec) -> Iterator[str]:
     train, default = spec.config.train, TrainConfig()
     if spec.resume:
         yield from too_late(spec.config, spec.resume)
+    if spec.config.validation.sequences and (leak := validation_leak_notice(spec.sources)):
+        yield leak
     if spec.steering.change and not spec.resume:
         yield f"--change has no effect: {spec.config.run_dir} has no checkpoint, and starts anew."
     if spec.is_changed and spec.phase.steps_before >= spec.last_step:

@@ -1,5 +1,6 @@
 """Check everything that can be checked before training, and gather what the ranks need."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -13,7 +14,8 @@ from pretrain.config import Config
 from pretrain.config.steering import NO_STEERING, Steering
 from pretrain.config.training import TrainConfig
 from pretrain.data.batches import Mix
-from pretrain.data.sources import Source, chat_template_file, check_tokenizer, open_sources
+from pretrain.data.repeats import check_repeats, with_own_shuffles
+from pretrain.data.sources import Source, check_tokenizer, open_sources, with_chat_template
 from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
 from pretrain.model.encoding_trial import check_sharding, try_parts
@@ -42,6 +44,7 @@ class RunSpec(NamedTuple):
     parent: Checkpoint | None  # `init_from`, unless the run resumes
     steering: Steering
     rewinds: bool  # not if it only repeats the start that did
+    repeats: list[str]  # why documents may come again early, if this start begins a phase
 
     @property
     def architecture(self) -> Architecture:
@@ -130,8 +133,11 @@ def preflight(
         resuming.check_resume(config, architecture, user, resume)
         phases = resuming.next_phases(config, phases[0], resume, steering.change)
         is_changed = len(phases) > len(resume.phases)
-    if before and (parent or is_changed):
+    is_new_phase = bool(parent or is_changed)
+    if before and is_new_phase:
         check_tokenizer(sources[0], tokenizer_dir, before.bos_id, before.eos_id)
+        origin = with_own_shuffles(config, sources, phases[-1].origin)
+        phases[-1] = dataclasses.replace(phases[-1], origin=origin)
     if parent:
         lineage.check_parent(config, architecture, user, parent)
     description = Description(
@@ -148,10 +154,11 @@ def preflight(
         phases=phases,
     )
     mix = Mix(sources, config.train.seq_len, config.seed, phases[-1].origin)
+    repeats = check_repeats(config, mix, before.phases) if before and is_new_phase else []
     tokenizer = {file.name: file.read_bytes() for file in tokenizer_dir.iterdir()}
-    tokenizer |= chat_template_file(sources)
+    tokenizer = with_chat_template(tokenizer, sources)
     check_evaluation(config, tokenizer, runs_here=for_gpu is None)
     return RunSpec(
         config, sources, mix, user, backend, description, tokenizer, resume, parent,
-        steering, rewinds=target is not None,
+        steering, rewinds=target is not None, repeats=repeats,
     )  # fmt: skip

@@ -114,11 +114,7 @@ def _opening_lines(spec: RunSpec, step: int) -> Iterator[str]:
         if source.dataset.has_answers:
             yield f"{source.name} has answers, and the loss leaves out their prompts."
             yield from filter(None, [cut_answers_notice(source, "train", train.seq_len)])
-        if spec.mix.may_repeat(source):
-            how = "goes on" if source.stream in spec.mix.origin else "starts again"
-            yield f"{source.name} {how} with another min_length, so documents may come again."
-        if windows.new_epoch_reason:
-            yield f"{source.name} begins a new epoch: {windows.new_epoch_reason}."
+    yield from (f"Documents may come again: {reason}." for reason in spec.repeats)
     for source in spec.sources if config.validation.sequences else ():
         if source.dataset.tokens("validation", source.min_length) < 2:
             yield f"{source.name} has no validation documents, and so no validation loss."

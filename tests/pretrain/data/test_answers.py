@@ -12,17 +12,19 @@ from hypothesis import strategies as st
 
 from data_prep import builtin
 from data_prep.prepare import prepare
+from data_prep.tokenizer_sources import load_tokenizer
 from pretrain.checkpoint.finding import latest_checkpoint
 from pretrain.cli.main import main
 from pretrain.data import cut_answers
 from pretrain.data.batches import Mix, pack
 from pretrain.data.loader import validation_sequences
 from pretrain.data.packed_windows import PackedWindows
-from pretrain.data.sources import Source
+from pretrain.data.sources import Source, with_chat_template
 from pretrain.errors import UserError
 from pretrain.evaluation.corpus import documents
 from pretrain.model.loss import IGNORED
 from pretrain.training.preflight import preflight
+from tests.data_prep.corpora import LIKE_LLAMA, save_sentencepiece, write_records
 from tests.data_prep.test_answers import TURNS, chat, chat_tokenizer, prepared
 from tests.pretrain.small_runs import assert_same_curve, in_layout, metrics_of, small_config
 
@@ -174,3 +176,18 @@ def test_layouts_agree_and_a_batch_with_no_target_changes_nothing(sparse, data, 
         assert main(["inspect", str(tmp_path / "one"), "--step", str(step), "--documents"]) == 0
         lines = capsys.readouterr().out.splitlines()
         assert [sum(json.loads(line)["targets"]) for line in lines] == own
+
+
+def test_a_run_that_meets_chats_lets_their_template_write_special_tokens(tmp_path):
+    plain = load_tokenizer(str(save_sentencepiece(tmp_path, **LIKE_LLAMA))).files()
+    (tmp_path / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{m.content}}</s>{% endfor %}"
+    )
+    chat = [{"role": "user", "content": "x"}, {"role": "assistant", "content": "y"}]
+    corpus = write_records(tmp_path, [{"messages": chat}])
+    chats = Source(
+        "chats", prepare([corpus], tmp_path / "out", tokenizer=tmp_path, workers=1), 1, 0
+    )
+    before = {name: content.encode() for name, content in plain.items()}
+    configs = (x["tokenizer_config.json"] for x in (before, with_chat_template(before, [chats])))
+    assert [json.loads(x)["split_special_tokens"] for x in configs] == [True, False]

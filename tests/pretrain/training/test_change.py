@@ -21,9 +21,10 @@ from tests.pretrain.steering import QUICK, Run, launch, train
 
 KEYS = (
     *("model.encoding=rope+gape", "train.schedule=wsd", "train.warmup=0", "train.cooldown=0"),
-    *("train.steps=6", "checkpoint.every=1"),
+    *("train.steps=6", "checkpoint.every=1", "data.allow_repeats=true"),
 )
 LONGER = ("train.seq_len=64", "train.global_batch=2")
+NO_REPEATS = "data.allow_repeats=false"
 PACKINGS = ("concatenate", "best_fit")
 
 
@@ -89,7 +90,7 @@ def test_a_change_is_what_a_new_run_from_that_step_does(told):
     assert [row["tokens"] for row in rows] == [128 * step for step in range(1, 7)]
     sizes = latest_checkpoint(run.folder).architecture
     assert (sizes.encoding_options["gape"]["span"], sizes.trained_length) == (32, 64)
-    assert "web starts again with another min_length" in log
+    assert "Documents may come again: web was read with another min_length" in log
 
 
 def test_rewinds_requeues_and_damage_between_the_changes_leave_no_trace(told):
@@ -145,6 +146,7 @@ def test_what_is_refused(told, data, capsys):
         (["train.global_batch=8"], {}, "train.global_batch was 2 and is 8. Add --change"),
         (["data.sources.web.weight=2"], {}, "web.weight was 1.0 and is 2.0. Add --change"),
         ([], {"rewind": 2}, "train.seq_len was 32 and is 64"),
+        (["data.sources.web.min_length=60", NO_REPEATS], {"change": True}, "would come again"),
         (["seed=1"], {"change": True}, "seed was 0 and is 1. Restore"),
         (["model.gape.span=64"], {"change": True}, "span was 32 and is 64. Restore"),
     ]:

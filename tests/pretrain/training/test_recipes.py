@@ -94,7 +94,7 @@ def test_an_added_gate_starts_where_the_parent_was(data, parents, tmp_path, pare
 
 def test_best_fit_is_the_same_in_a_ring_and_after_a_resume(data, parents, tmp_path):
     keys = [f"init_from={parents / 'alibi'}", "data.packing=best_fit", "data.min_length=60"]
-    keys += ["train.seq_len=320"]
+    keys += ["train.seq_len=320", "data.allow_repeats=true"]
     whole, first, second = (
         small_config(data, tmp_path / name, *keys, *more)
         for name, more in (("whole", []), ("broken", ["train.stop_after=1"]), ("broken", []))
