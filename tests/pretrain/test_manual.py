@@ -23,7 +23,7 @@ from tests.pretrain.small_runs import run_to_end
 from tests.ranks import on_ranks
 from tests.test_docs import ROOT, example
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "docs" / "tutorial.md"
 SMALLER = {
     "train": ["train.steps=2", "validation.sequences=2"],
