@@ -35,6 +35,10 @@ class Pair(NamedTuple):
     place: int  # how much of the filler comes before it
 
 
+class Symbols(list[tuple[str, bool]]):
+    """A document's pieces, to be tokenized one by one, so that no symbol merges with another."""
+
+
 def draw_pairs(rng: random.Random, count: int, key_size: int, filler_size: int) -> list[Pair]:
     """Pairs with different keys, in the order of their places, which are uniform over the filler.
 
@@ -65,18 +69,19 @@ def chance(pairs: list[Pair], asked: list[Pair]) -> float:
     return total / len(asked)
 
 
-def document(number: int, size: int, count: int, key_size: int) -> list[tuple[str, bool]]:
+def document(number: int, size: int, count: int, key_size: int) -> Symbols:
     """`size` characters to train on, as (text, is an answer). Every pair is asked for once."""
     rng = random.Random(f"document:{number}:{size}:{count}:{key_size}")
     filler_size = size - 2 * count * (key_size + 1)
     pairs = draw_pairs(rng, count, key_size, filler_size)
     text = next(filler(rng, "training", filler_size))
-    edges = itertools.pairwise([0, *(pair.place for pair in pairs)])
-    context = "".join(text[a:b] + x.key + x.value for (a, b), x in zip(edges, pairs, strict=True))
-    pieces, before = [], context + text[pairs[-1].place :]
+    pieces, start = Symbols(), 0
+    for pair in pairs:
+        pieces += [(x, False) for x in (text[start : pair.place], *pair.key, pair.value) if x]
+        start = pair.place
+    pieces += [(text[start:], False)] * (start < len(text))
     for pair in rng.sample(pairs, count):
-        pieces += [(before + pair.key, False), (pair.value, True)]
-        before = ""
+        pieces += [*((x, False) for x in pair.key), (pair.value, True)]
     return pieces
 
 

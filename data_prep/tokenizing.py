@@ -9,8 +9,9 @@ import numpy as np
 
 from data_prep.errors import DataError
 from data_prep.long_text import LONGEST_PIECE, UnsplittableError
+from data_prep.lookup import Symbols
 from data_prep.readers import Bad, Chat, Pieces
-from data_prep.tokenizer import DocumentTokenizer
+from data_prep.tokenizer import ByteTokenizer, DocumentTokenizer
 
 BATCH_CHARACTERS = 1 << 18
 BATCH_DOCUMENTS = 1024
@@ -101,11 +102,22 @@ def _encode(tokenizer: DocumentTokenizer, batch: list[Document]) -> Batch:
 
 def _encode_answers(tokenizer: DocumentTokenizer, pieces: Pieces) -> Tokens:
     """EOS is a target if the last piece is an answer. A text's own BOS and EOS are not doubled."""
-    ids, flags = tokenizer.encode_answers(pieces)
+    if isinstance(pieces, Symbols) and not isinstance(tokenizer, ByteTokenizer):
+        ids, flags = _encode_apart(tokenizer, pieces)
+    else:
+        ids, flags = tokenizer.encode_answers(pieces)
     if not len(ids) or ids[-1] != tokenizer.eos_id:
         ids, flags = np.append(ids, tokenizer.eos_id), np.append(flags, pieces[-1][1])
     ids = _without_prefix(tokenizer, ids[:-1])
     return Tokens(ids, flags[-len(ids) - 1 :])
+
+
+def _encode_apart(tokenizer: DocumentTokenizer, pieces: Pieces) -> tuple[np.ndarray, np.ndarray]:
+    """As the lookup tasks do: a lone symbol is one token, without any mark of a word's start."""
+    texts, flags = zip(*pieces, strict=True)
+    encoded = zip(texts, tokenizer.encode(list(texts)), strict=True)
+    ids = [x[-1:] if len(text) == 1 else x for text, x in encoded]
+    return np.concatenate(ids), np.repeat(flags, list(map(len, ids)))
 
 
 def _strip_special_tokens(tokenizer: DocumentTokenizer, ids: np.ndarray, file: str) -> np.ndarray:

@@ -36,6 +36,7 @@ def read_table(stream: InputStream, delimiter: str) -> Iterator[Record]:
     columns = {name: header.index(name) for name in _needed(header, stream.text_key)}
     last, delimiter = max(columns.values()), dialect["delimiter"]
     is_text = bool(matching_keys(header, stream.text_key))
+    answers = {x: header.index(x) for x in answer_fields(header, stream.text_key).values()}
     rows = csv.reader(lines, strict=True, **dialect)
     while True:
         number = lines.begin_record()
@@ -57,10 +58,11 @@ def read_table(stream: InputStream, delimiter: str) -> Iterator[Record]:
             )
             yield Bad("broken_csv", problem, number)
         elif row != header and (any(row) or len(row) == len(header) == 1) and len(row) > last:
-            if is_text:
+            cells = {name: row[n] for name, n in answers.items() if n < len(row)}
+            if is_text and (row[last] or not any(cells.values())):  # an empty cell is no field
                 yield row[last]
             else:
-                yield content_of({k: row[n] for k, n in columns.items()}, stream.text_key, number)
+                yield content_of(cells, stream.text_key, number)
 
 
 def _needed(header: list[str], key: str) -> list[str]:

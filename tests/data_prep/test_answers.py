@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, processors
 
-from data_prep import assembly, tasks, tokenizer
+from data_prep import assembly, lookup, tasks, tokenizer
 from data_prep.chat_template import ChatTemplate
 from data_prep.errors import DataError
 from data_prep.inspection import counts, decoded_documents
@@ -265,6 +265,23 @@ def test_every_format_gives_the_same_data_set(tmp_path, tagged, name):
         SAVERS[name](records, tmp_path / name)
         found = prepare([tmp_path / name], tmp_path / f"found{number}", tokenizer=tagged, workers=1)
         assert (found.fingerprint, found.has_answers) == (expected.fingerprint, True)
+
+
+def test_a_table_with_a_text_column_keeps_its_answers(tmp_path):
+    (tmp_path / "a.csv").write_text("text,prompt,completion\nPlain.,,\n,2+2=,4\nShort row.\n")
+    records = [{"text": "Plain."}, {"prompt": "2+2=", "completion": "4"}, {"text": "Short row."}]
+    found = prepare([tmp_path / "a.csv"], tmp_path / "csv", workers=1, validation_share=0)
+    assert found.fingerprint == prepared(tmp_path, records, validation_share=0).fingerprint
+
+
+def test_a_lookups_symbols_stay_tokens_of_their_own(tmp_path):
+    backend = small_bpe()
+    backend.add_tokens([key + value for key in lookup.KEY_SYMBOLS for value in lookup.VALUES])
+    folder = save_tokenizer(backend, tmp_path, eos_token="</s>")
+    options = {"tokenizer": str(folder), "workers": 1, "validation_share": 0}
+    dataset = prepare(["builtin:lookup/documents=1"], tmp_path / "out", **options)
+    values = [text for text, is_answer in lookup.document(0, 127, 20, 1) if is_answer]
+    assert answers_of(dataset) == [[*values[:-1], values[-1] + "</s>"]]
 
 
 def test_a_table_s_title_is_no_column_of_chats(tmp_path):
