@@ -1,5 +1,5 @@
 # Length extrapolation: train 360m on 4K windows, and test it on up to 16 times that.
-# Sized for 8 H100s; not run on a GPU. `pretrain sweep` compares encodings, all with the length scale.
+# Sized for 8 H100s; not run on a GPU. `compare-4k-64k` sweeps it over encodings.
 extends: 360m
 train:
   seq_len: 4096
@@ -14,6 +14,3 @@ evaluation:
   tasks: [perplexity, ruler, needle, "needle:likelihood", inside]
   lengths: [4k, 8k, 16k, 32k, 64k]
   jobs: 8
-sweep:
-  - model.encoding=rope,nope,alibi+qdecay
-  - model.encoding=rope evaluation.rope_scaling=yarn evaluation.rope_factor=16
