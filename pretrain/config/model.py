@@ -81,7 +81,7 @@ class QDecayConfig(Section):
     def _cutoff_has_a_use(self) -> Self:
         if self.cutoff and self.floor:
             raise ValueError(
-                "model.qdecay.floor lets no decay be cut off; leave it or the cutoff out"
+                "model.qdecay.floor lets no decay be cut off; set it or model.qdecay.cutoff to 0"
             )
         return self
 
@@ -137,7 +137,7 @@ class ModelConfig(_Options):  # type: ignore[misc]
     layer_windows: list[Annotated[Tokens, Field(ge=0, lt=1 << 31)]] = []
     """Such a pattern of sliding windows, in keys. 0 is no window."""
     length_scale: Literal[LengthScaleKind, "auto"] = "none"
-    """Sharpen queries past the trained length. `auto` is `reach`, but for plain RoPE."""
+    """Sharpen queries past the trained length. `auto` is `reach`, but exports RoPE without it."""
     trained_length: TrainedLength | None = None
     """T in the length scale and the cutoff. Default: the longest `train.seq_len` trained at."""
     layers: Count = 2
@@ -190,10 +190,10 @@ class ModelConfig(_Options):  # type: ignore[misc]
             )
         if self.local_mixing == "none" and self.local_mixing_options:
             raise ValueError("model.local_mixing_options needs a model.local_mixing; give one")
-        if self.length_scale == "auto":
-            # A scale would keep plain RoPE from exporting as a stock model.
-            is_stock = self.pattern == ["rope"] and has_stock_options(self)
-            self.length_scale = "none" if is_stock else "reach"
+        # Plain RoPE stays `auto`: it is scored with the scale, but exports as a stock model.
+        is_stock = self.pattern == ["rope"] and has_stock_options(self)
+        if self.length_scale == "auto" and not is_stock:
+            self.length_scale = "reach"
         pairs, given = self.head_size // 2, len(self.rope.pair_factors)
         if self.rope.scaling == "longrope" and given != pairs:
             raise ValueError(

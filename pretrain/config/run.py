@@ -1,7 +1,6 @@
 """`Config`: every setting of a run, with the sections that are too small for a file."""
 
 import functools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -96,17 +95,6 @@ class Config(Section):
     tracking: TrackingConfig = TrackingConfig()
     profile: ProfileConfig = ProfileConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _evaluate_all_with_the_scale(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
-        """`auto` leaves the length scale out of a plain RoPE model, so its evaluations add it."""
-        config, model = validate(given), given.get("model") if isinstance(given, dict) else None
-        is_auto = isinstance(model, dict) and model.get("length_scale") == "auto"
-        is_stated = "length_scale" in config.evaluation.model_fields_set
-        if is_auto and config.model.length_scale == "none" and not is_stated:
-            config.evaluation.length_scale = "reach"
-        return config
 
     @model_validator(mode="after")
     def _derive(self) -> Self:

@@ -58,8 +58,10 @@ def load_evaluated_model(
     checkpoint = find_checkpoint(path, step) if is_folder else None
     starts = _starts(checkpoint.path.resolve().parents[1]) if checkpoint else 0
     dtype = settings.dtype or (None if torch.cuda.is_available() else "float32")
+    is_auto = checkpoint and checkpoint.settings["model"].get("length_scale") == "auto"
+    scale = settings.length_scale or ("reach" if is_auto else None)  # as other encodings have it
     rescaling = Rescaling(
-        settings.length_scale, settings.trained_length, settings.rope_scaling, settings.rope_factor
+        scale, settings.trained_length, settings.rope_scaling, settings.rope_factor
     )
     model, tokenizer = load_model(
         str(checkpoint.path) if checkpoint else source, trust, step, dtype, rescaling

@@ -26,6 +26,7 @@ def architecture_from(config: Config, vocab_size: int) -> Architecture:
     values.update(
         vocab_size=vocab_size,
         seed=config.seed,
+        length_scale="none" if model.length_scale == "auto" else model.length_scale,
         cutoff=cutoff if model.takes_cutoff else 0.0,
         layer_encodings=model.pattern if len(model.pattern) > 1 else [],
         layer_windows=shortest_pattern(model.layer_windows) if any(model.layer_windows) else [],

@@ -119,7 +119,7 @@ class KvShift(LocalMixing):
 
     def __init__(self, site: Site, identity: bool = False) -> None:
         super().__init__(site)
-        self.share = torch.tanh if identity else torch.sigmoid
+        self.share = torch.tanh if _is_on(identity) else torch.sigmoid
         self.key_gate = Gate(site.width, bias=torch.zeros(site.kv_heads))
         self.value_gate = Gate(site.width, bias=torch.zeros(site.kv_heads))
 
@@ -142,7 +142,7 @@ class Conv(LocalMixing):
     def __init__(self, site: Site, identity: bool = False) -> None:
         super().__init__(site)
         taps = self.lookback + 1
-        bound = 0.0 if identity else taps**-0.5
+        bound = 0.0 if _is_on(identity) else taps**-0.5
         self.q_taps, self.k_taps, self.v_taps = (
             nn.Parameter(torch.empty(taps, heads, site.head_size).uniform_(-bound, bound))
             for heads in (site.heads, site.kv_heads, site.kv_heads)
@@ -161,3 +161,9 @@ class Conv(LocalMixing):
             convolved(k, self.k_taps, kv_heads),
             convolved(v, self.v_taps, kv_heads),
         )
+
+
+def _is_on(identity: object) -> bool:
+    if not isinstance(identity, bool):  # options have no declared type, so `no` is a string
+        raise ValueError(f"its option identity is {identity!r}; write true or false")
+    return identity

@@ -17,7 +17,7 @@ from pretrain.checkpoint.format import Checkpoint
 from pretrain.config import Config
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS, parts_of
 from pretrain.config.model import split_class
-from pretrain.config.model_options import USER_KEYS
+from pretrain.config.model_options import BUILTIN_MIXINGS, USER_KEYS
 from pretrain.config.run import flattened
 from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
@@ -33,7 +33,6 @@ _FREE_ON_INIT = (
     *_FREE_ON_RESUME,
     *("encoding", "encoding_options", "builtin_options", "layer_encodings", "layer_windows"),
 )
-_MIXINGS = ("kv_shift", "conv")  # which can start as the identity
 _RETROFIT_STRENGTH = 1e-3  # nats over the span, so that an added decay changes nothing yet
 _RETROFIT_GAIN = 100.0  # since it then has to grow by orders of magnitude
 
@@ -100,7 +99,8 @@ def _retrofit(
     """A decay that is added starts near 0, and can grow fast. Local mixing starts as nothing."""
     old, new = ([parts_of(name) for name in x] for x in (before.architecture.encodings, names))
     keys: dict[str, Any] = {}
-    if before.architecture.local_mixing == "none" and stated.get("model.local_mixing") in _MIXINGS:
+    mixing = stated.get("model.local_mixing", "none")
+    if before.architecture.local_mixing == "none" != mixing and mixing in BUILTIN_MIXINGS:
         keys["model.local_mixing_options.identity"] = True
     gain = max(1.0, _RETROFIT_GAIN / max(1.0, config.train.gate_lr_multiplier))  # they multiply
     if any(x.gate == "gape" for x in new) and not any(x.gate == "gape" for x in old):

@@ -78,7 +78,7 @@ def unpenalised_steps(config: Config, resume: Checkpoint | None) -> int:
     """The steps before the reach penalty. Once it has begun, a longer run does not pause it."""
     train, stored = config.train, resume.settings["train"] if resume else {}
     is_same = stored.get("reach_penalty_start") == train.reach_penalty_start
-    if resume and is_same and resume.step > resume.unpenalised_steps:
+    if resume and is_same and stored["reach_penalty"] and resume.step > resume.unpenalised_steps:
         return resume.unpenalised_steps
     return round(train.reach_penalty_start * train.steps)
 

@@ -52,12 +52,11 @@ def test_the_study_takes_other_models(tmp_path, key, cells):
     assert len(expand("study", [f"run_dir={tmp_path}", key, "seed=0"], True)[1]) == cells
 
 
-@pytest.mark.parametrize("preset", ["tiny", "study", "study-360m", "train-4k-test-64k"])
+@pytest.mark.parametrize("preset", ["tiny", "study", "study-360m", "compare-4k-64k"])
 def test_a_presets_encodings_get_one_length_scale_and_rope_its_yarn_row(preset, tmp_path):
     keys = [f"run_dir={tmp_path}", "model.encoding=rope,nope,fox,alibi+qdecay", "seed=0"]
     cells = expand(preset, keys, on_one_machine=False)[1]
-    assert len({x.evaluation.length_scale or x.model.length_scale for x in cells}) == 1
-    assert all(x.model.length_scale == "none" for x in cells if x.model.encoding == "rope")
+    assert len({x.model.length_scale.replace("auto", "reach") for x in cells}) == 1
     stretched = {x.model.encoding for x in cells if x.evaluation.rope_scaling == "yarn"}
     assert stretched == (set() if preset == "tiny" else {"rope"})
 

@@ -106,6 +106,7 @@ class Mine(LocalMixing):
         ("", "k.now.roll(1, 2)", "parallel.context=2", "`k` of layer 0 changes on a zigzag shard"),
         ("", "k.now - k.now.mean(1, True)", "parallel.tensor=2", "changes on rank 0 of 2"),
         ("", "k.now", "model.local_mixing_options.size=2", "unexpected keyword argument 'size'"),
+        ("", "k.now", "model.local_mixing=conv model.local_mixing_options.identity=no", "true or"),
         ("", "k.now", "model.local_mixing=shift", "choose none, kv_shift, conv, or your own"),
     ],
 )

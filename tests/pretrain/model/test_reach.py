@@ -95,7 +95,7 @@ def test_the_cutoff_survives_an_export_and_an_import(runs, tmp_path):
 
 
 def penalised_then_extended_then_not(run):
-    run.train("train.steps=4", "train.stop_after=1")
+    run.train("train.steps=1")
     run.train("train.steps=4", "train.reach_penalty=0.1")
     run.train("train.steps=20", "train.stop_after=5", "train.reach_penalty=0.1")
     run.train("train.steps=20", "train.stop_after=6")
@@ -108,7 +108,8 @@ def test_the_penalty_begins_half_way_goes_on_in_a_longer_run_and_leaves_its_cuto
     assert [row["step"] for row in read_metrics(run.folder) if "reach_penalty" in row] == [3, 4, 5]
     assert export(run.folder, tmp_path / "out").config["cutoff"] == 4
     assert run.spec("model.qdecay.cutoff=0").architecture.cutoff == 0
-    child = small_config(data, tmp_path / "child", f"init_from={run.folder}", sized=False)
+    keys = [f"init_from={run.folder}", "train.seq_len=32"]
+    child = small_config(data, tmp_path / "child", *keys, sized=False)
     assert preflight(child).architecture.cutoff == 4
 
 

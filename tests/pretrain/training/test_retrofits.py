@@ -186,6 +186,18 @@ def test_a_window_survives_a_scale_even_if_it_covers_the_context(tmp_path, windo
     assert_close(model(tokens).logits, source(tokens).logits)
 
 
+def test_under_auto_plain_rope_is_scored_with_the_scale_and_exports_as_stock(data, tmp_path):
+    trained(small_config(data, tmp_path / "run", "model.encoding=rope", "train.seq_len=16"))
+    assert "auto_map" not in export(tmp_path / "run", tmp_path / "out").config
+
+    def score(name, *flags):
+        line = ["eval", f"{tmp_path}/run", "--task=facts:likelihood", "--lengths=64", "--samples=1"]
+        assert main([*line, f"--out={tmp_path / name}", *flags]) == 0
+        return next(read_rows(tmp_path / name / "samples.jsonl"))["log_probability"]
+
+    assert score("a") == score("b", "--length-scale=reach") != score("c", "--length-scale=none")
+
+
 def test_a_finished_run_says_that_it_keeps_its_scale(data, unbroken, capsys):
     keys = [*SMALL, *KEYS, f"data.path={data}", f"run_dir={unbroken}"]
     assert main(["train", "tiny", *keys, "tracking.uri=off", "model.length_scale=length"]) == 0
