@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -40,6 +41,12 @@ def find_files(
                 unique.setdefault(identity, file)
     files = list(unique.values())
     if for_training and len(inputs) > 1 and (named := other_splits(_sizes(files))):
+        if pattern := _expanded_pattern(list(map(str, inputs))):
+            raise DataError(
+                f"the inputs are all that {pattern} matches, so {_some(named)} would be trained "
+                f"on. Give '{pattern}' in quotes to take only the train split. To read another "
+                "split too, name it after that."
+            )
         print(
             f"warning: {_some(named)} will be trained on, being among the inputs. To take only "
             "the train split, name just its files or the folder.",
@@ -98,6 +105,22 @@ def _held_out(files: Iterable[InputFile]) -> set[str]:
             file=sys.stderr,
         )
     return {name for names in others.values() for name in names}
+
+
+def _expanded_pattern(names: list[str]) -> str | None:
+    """The glob that a shell seems to have expanded: these are all its matches, and in order."""
+
+    def part(variants: tuple[str, ...]) -> str:
+        if len(set(variants)) == 1:
+            return glob.escape(variants[0])
+        suffixes = {Path(name).suffix for name in variants}
+        return "*" + (suffixes.pop() if len(suffixes) == 1 else "")
+
+    pattern = "/".join(map(part, zip(*(name.split("/") for name in names), strict=False)))
+    matches = sorted(glob.glob(pattern))  # noqa: PTH207
+    # Most locales sort with no regard to case and punctuation.
+    by_locale = sorted(matches, key=lambda name: re.sub(r"[\W_]", "", name.lower()))
+    return pattern if names in (matches, by_locale) else None
 
 
 def _sizes(files: Iterable[InputFile]) -> dict[str, int]:

@@ -17,6 +17,7 @@ from data_prep.folders import is_junk
 _TITLE = re.compile(rb"<title>\s*(Index of|Directory listing for) /", re.IGNORECASE)
 _NEXT = re.compile(r"\W*(next( page)?|(show|load) more)\W*", re.IGNORECASE)
 _PAGE_TEXT = re.compile(r"\d+|[>»›→]+|\W*(more|older|last)\W*", re.IGNORECASE)
+_PAGE_PATH = re.compile(r"/(page|index)[/_-]?\d+(\.html?|\.php)?", re.IGNORECASE)
 _PAGE_KEY = re.compile(
     r"(^|[&;])(p|pg|[\w-]*(page|offset|marker|cursor|token|after)\w*|start|skip|from)=",
     re.IGNORECASE,
@@ -89,9 +90,11 @@ class _Link(NamedTuple):
         if self.is_next or (_NEXT.fullmatch(text) and not path.endswith(f"/{text.rstrip('/')}")):
             return True
         own = urlsplit(folder)
-        is_same = re.sub(r"/index\.\w+$", "", path) == unquote(own.path).rstrip("/")
-        is_numbered = link.query and (_PAGE_TEXT.fullmatch(text) or _PAGE_KEY.search(link.query))
-        return bool(link.hostname == own.hostname and is_same and is_numbered)
+        own_path, has_page_text = unquote(own.path).rstrip("/"), _PAGE_TEXT.fullmatch(text)
+        is_same = re.sub(r"/index\.\w+$", "", path) == own_path
+        by_query = is_same and link.query and (has_page_text or _PAGE_KEY.search(link.query))
+        by_path = has_page_text and _PAGE_PATH.fullmatch(path.removeprefix(own_path))
+        return bool(link.hostname == own.hostname and (by_query or by_path))
 
 
 class _Links(HTMLParser):

@@ -103,6 +103,8 @@ def test_a_subfolder_that_does_not_load_is_not_passed_over(site, tmp_path):
         '<a href="?sort=name&amp;offset=1"><img></a>',
         '<a href="?n=2"> 2 </a>',
         '<a href="page/2/"><b>Next</b> &raquo;</a>',
+        '<a href="page/2/">2</a>',
+        '<a href="index2.html">&raquo;</a>',
         '<link rel="next" href="more.html">',
         '<a href="index.php?page=2">last</a>',
     ],

@@ -1,8 +1,12 @@
 """Of a data set with splits, only `train` is trained on."""
 
+import re
+import subprocess
+
 import datasets
 import pytest
 
+from data_prep.errors import DataError
 from data_prep.inputs import find_files
 from data_prep.prepare import prepare
 from pretrain.data.downloads import Download, fetch
@@ -62,3 +66,23 @@ def test_a_saved_dataset_dict(tmp_path, capsys):
     assert f"warning: {saved}/test will be trained on" in capsys.readouterr().err
     fetch(download := Download("corpus", f"file://{saved}", tmp_path, for_training=True))
     assert texts("staged", download.files) == ["train"]
+
+
+@pytest.mark.parametrize("pattern", ["d/*", "d/*/", "d/*/*.jsonl"])
+def test_a_glob_that_the_shell_expanded_is_refused(tmp_path, monkeypatch, pattern):
+    monkeypatch.chdir(tmp_path)
+    train, test, valid = names = [f"d/{x}/{x}.jsonl" for x in ("train", "test", "valid")]
+    for name in [*names, "d/README.md"]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("text")
+
+    def taken(*inputs):
+        return [file.name for file in find_files(inputs, for_training=True)]
+
+    expanded = subprocess.check_output(["sh", "-c", f"echo {pattern}"], text=True).split()
+    with pytest.raises(DataError, match=re.escape(f"Give '{pattern}' in quotes")):
+        taken(*expanded)
+    assert taken(pattern) == [train]
+    assert taken(pattern, test) == [train, test]
+    assert taken(train, valid) == [train, valid]
+    assert taken(*names) == names
