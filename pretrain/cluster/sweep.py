@@ -218,7 +218,8 @@ def _check_unchanged(run: Path, before: dict[str, Any], now: dict[str, Any]) -> 
 
 
 def _first_change(before: dict[str, Any], now: dict[str, Any]) -> str | None:
-    keys = (key for key in now | before if key not in _UNTRAINED)
+    as_prepared = {key for key in now if key.endswith(".inputs") and now[key] == []}
+    keys = (key for key in now | before if key not in (*_UNTRAINED, *as_prepared))
     return next((key for key in keys if now.get(key) != before.get(key)), None)
 
 

@@ -20,7 +20,7 @@ from .whole_numbers import Whole
 INCIDENTAL = (
     *("run_dir", "staging_dir", "sweep", "init.step", "parallel.", "tracking.", "checkpoint."),
     *("profile.", "validation.", "evaluation.", "attention.backend", "train.micro_batch"),
-    *("train.compile", "train.recompute", "train.stop_after"),
+    *("train.compile", "train.recompute", "train.stop_after", "data.allow_repeats"),
 )
 
 

@@ -6,6 +6,7 @@ from pretrain.cli.main import main
 from pretrain.cluster.sweep import by_run, expand
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
 from pretrain.errors import UserError
+from pretrain.runs.folder import open_run_folder
 from pretrain.runs.metrics import read_metrics
 from pretrain.runs.rows import append_rows, read_rows
 from tests.pretrain.small_runs import SMALL
@@ -184,3 +185,13 @@ def test_a_local_sweep(texts, tmp_path, capsys, monkeypatch):
         names("tiny", [*keys, "train.clip=2"])
     assert main(["status", f"{tmp_path}/grid"]) == 0
     assert capsys.readouterr().out.count("step 3 of 3") == 2
+
+
+def test_a_sweep_goes_on_with_the_keys_that_a_refusal_asks_for(tmp_path):
+    keys = [f"run_dir={tmp_path}/sweep", "data.path=data", "data.inputs=gone.jsonl", "seed=0,1"]
+    for config in expand("tiny", keys, on_one_machine=True)[1]:
+        open_run_folder(config, 0)
+    for key in ("data.inputs=[]", "data.allow_repeats=true"):
+        assert names("tiny", [*keys, key]) == ["seed=0", "seed=1"]
+    with pytest.raises(UserError, match=r"another data\.inputs"):
+        names("tiny", [*keys, "data.inputs=other.jsonl"])
