@@ -45,3 +45,15 @@ def test_a_step_is_kept_for_a_queued_child_and_evaluation(data, unbroken, tmp_pa
         f'{{"command": "export", "run_dir": "{child}", "step": 1}}'
     )
     assert main(["stage", str(settings)]) == 0 and not holders(child)
+
+
+def test_the_step_of_a_queued_rewind_is_kept(unbroken, tmp_path):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    (site := tmp_path / "site.yaml").write_text("options: [--hold]\n")
+    keys = [f"run_dir={run}", "evaluation.tasks=[]", "tracking.uri=off", f"--site={site}"]
+    assert main(["submit", f"{run}/config.yaml", *keys, "--rewind=4"]) == 0
+    prune(run, CheckpointConfig(keep=1), protected_steps(run))
+    assert kept(run) == ["step-00000004", "step-00000006"]
+    assert main(["cancel", str(run)]) == 0
+    prune(run, CheckpointConfig(keep=1), protected_steps(run))
+    assert kept(run) == ["step-00000006"]
