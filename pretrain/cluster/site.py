@@ -9,16 +9,17 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from data_prep.remote import shown
 from pretrain.config.files import shipped
 from pretrain.config.parsing import read_settings
-from pretrain.config.redaction import may_be_secret, redacted
+from pretrain.config.redaction import may_be_secret, may_spell_secret
 from pretrain.config.section import Count, Natural, Section
 from pretrain.errors import UserError
 from slurm_helpers import commands
 from slurm_helpers.errors import SlurmError
 from slurm_helpers.job import CARRIER
 
-_SECRET_SETUP = "SITE_SETUP"  # the variable for `setup` lines that spell out a secret
+_SECRET_SETUP = "SITE_SETUP"  # the variable for `setup` lines that may spell out a secret
 
 
 def seconds(limit: str) -> int:
@@ -64,6 +65,12 @@ def _program(text: str) -> str:
     return str(Path(os.path.expanduser(text)).absolute()) if "/" in text else text
 
 
+def _image(text: str) -> str:
+    if shown(name := text.partition("@sha256:")[0]) != name:
+        raise ValueError("has a password or a query, which scripts would show; pull it to a file")
+    return text
+
+
 TimeLimit = Annotated[str, AfterValidator(_time_limit)]
 Memory = Annotated[str, AfterValidator(_memory)]
 
@@ -71,7 +78,7 @@ Memory = Annotated[str, AfterValidator(_memory)]
 class ContainerProfile(Section):
     runtime: Literal["apptainer", "pyxis"] | None = None
     """What runs the image."""
-    image: str | None = None
+    image: Annotated[str, AfterValidator(_image)] | None = None
     """It needs this project's dependencies. The project itself comes with the job."""
     mounts: list[str] = []
     """`PATH` or `OUTSIDE:INSIDE`. The config's own folders are mounted anyway."""
@@ -199,9 +206,7 @@ class SiteProfile(Section):
                         options[number] = options[number].replace(f"{name}={value}", name)
                         if name not in public.environment:
                             secrets.setdefault(name, value)
-        # What the shell expands, as in HF_TOKEN=$(cat FILE), is not in the line.
-        literal = re.sub(r"\S*://\S*\$\S*", "", setup := "\n".join(self.setup))
-        if redacted(literal) != literal:
+        if may_spell_secret(setup := "\n".join(self.setup)):
             secrets[_SECRET_SETUP], public.setup = setup, [f'eval "${CARRIER}{_SECRET_SETUP}"']
         return public, secrets
 

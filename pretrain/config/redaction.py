@@ -16,7 +16,9 @@ _SCHEME = r"\b([A-Za-z][\w+.-]*:(:|//)|https?:/)"
 _URL_IN_OVERRIDE = re.compile(rf"""{_SCHEME}.*?(?=['"]?(\](,|$)|,[\s'"\[]*{_SCHEME}|$))""", re.S)
 _URL_IN_TEXT = re.compile(rf"""{_SCHEME}\S*[^\s.,:;'")\]]""")
 
-_SECRET_NAME = r"[A-Z0-9_]*(TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|(_|API)KEY|_AUTH|CONNECTION_STRING)"
+_SECRET_NAME = (
+    r"[A-Z0-9_]*(TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|(_|API)KEY|_(AUTH|JWT|PWD?)|CONNECTION_STRING)"
+)
 _NAMED_SECRET = re.compile(
     rf"""(?P<name>\b{_SECRET_NAME}[=:]|--(token|password)[= ])['"]?[^\s'"$`]\S*"""
 )
@@ -24,8 +26,13 @@ _TUNING_NAME = re.compile(
     r"(NCCL|GLOO|CUDA|CUBLAS|CUDNN|(PY)?TORCH\w*|TRITON|OMP|MKL|UCX|FI|OMPI|SLURM|LC)_\w+"
     r"|LANG|\w*PATH|(?i:no_proxy)"
 )
-# A small number, a short word, a path, or a bare host.
-_PLAIN_VALUE = re.compile(r"\d{0,5}|[A-Za-z]{1,5}|/[\w./:-]*|https?://[\w.-]+(:\d+)?/?")
+# A small number, a short word, a flag, a path, or a bare host.
+_PLAIN_VALUE = re.compile(
+    r"\d{0,5}|[A-Za-z]{1,5}|-\w|--[a-z-]+|/[\w./:-]*|https?://[\w.-]+(:\d+)?/?"
+)
+_TAKES_NO_SECRET = re.compile(
+    r"module|ml|spack|conda|(micro)?mamba|source|\.|cd|mkdir|set|unset|ulimit|umask|scontrol"
+)
 
 
 def redacted(text: str) -> str:
@@ -54,6 +61,23 @@ def may_be_secret(name: str, value: str) -> bool:
     if re.fullmatch(_SECRET_NAME, name.upper()) or redacted(value) != value:
         return True
     return not (_TUNING_NAME.fullmatch(name) or _PLAIN_VALUE.fullmatch(value))
+
+
+def may_spell_secret(lines: str) -> bool:
+    """Whether to keep shell lines out of files: yes, unless every word is plainly harmless."""
+    # What the shell expands, as in HF_TOKEN=$(cat FILE), is not in the line.
+    literal = re.sub(r"\S*://\S*\$\S*", "", lines)
+    if redacted(literal) != literal:
+        return True
+    literal = re.sub(r"""\$\w+|\$\{\w+\}|[~'"]""", "", re.sub(r"[<>]+&?", " ", literal))
+    for command in filter(None, map(str.split, re.split(r"\$\(|[;&|()`\n]", literal))):
+        if not _TAKES_NO_SECRET.fullmatch(command[0]):
+            words = command if "=" in command[0] else command[1:]
+            sets = command[0] == "export" or "=" in command[0]
+            pairs = (x.partition("=")[::2] if sets and "=" in x else ("", x) for x in words)
+            if any(may_be_secret(name, value) for name, value in pairs if value):
+                return True
+    return False
 
 
 def _redacted_row(row: str) -> str:

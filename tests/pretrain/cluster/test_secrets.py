@@ -18,7 +18,7 @@ from data_prep.errors import DataError
 from data_prep.remote import find, shown
 from pretrain.cli.main import main
 from pretrain.cluster import freezing
-from pretrain.cluster.site import SiteProfile
+from pretrain.cluster.site import SiteProfile, load_site
 from pretrain.cluster.sweep import expand
 from pretrain.config.run import essentials
 from pretrain.data.downloads import Download
@@ -188,8 +188,41 @@ def test_harmless_settings_stay_in_the_script():
     variables = {"NCCL_IB_HCA": "mlx5_0,mlx5_1", "HF_HOME": "/scratch/hf", "CC": "gcc", "X": ""}
     variables |= {"TOKENIZERS_PARALLELISM": "false", "http_proxy": "http://proxy.invalid:3128"}
     setup = ["module load cuda/12.4", 'export HF_TOKEN="$(cat ~/.token)" A=http://me:$PW@h']
+    setup += ["source ~/miniforge3/bin/activate && conda activate pretraining 2> /dev/null"]
+    setup += ["export PATH=$HOME/bin:$PATH MASTER_ADDR=$(scontrol show hostnames | head -n 1)"]
     site = SiteProfile(environment=variables, setup=setup, options=["--export=ALL,A=1"])
     assert site.split_secrets() == (site, {})
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "wandb login {}",
+        "wandb login {}==",
+        "export unheard_of='{}'",
+        "SLURM_JWT={}",
+        "A=1 wandb login {}",
+        "module load cuda; docker login -p{}",
+        "gh auth login <<< {}",
+        'export A=$(curl -H "Authorization: Bearer {}" https://h.invalid)',
+        "source <(curl https://h.invalid/env?sig={})",
+    ],
+)
+def test_setup_that_may_spell_out_a_secret_goes_by_the_environment(line):
+    public, secrets = SiteProfile(setup=[line := line.format(SECRET)]).split_secrets()
+    assert (SECRET in public.model_dump_json(), secrets) == (False, {"SITE_SETUP": line})
+
+
+def test_an_image_with_a_secret_is_refused(tmp_path, capfd):
+    def site(image):
+        return saved(tmp_path / "a.yaml", {"container": {"runtime": "apptainer", "image": image}})
+
+    for image in (f"https://h.invalid/a.sif?sig={SECRET}", f"docker://me:{SECRET}@h.invalid/a"):
+        assert main(["submit", "tiny", "--dry-run", f"--site={site(image)}"]) == 2
+        said = "".join(capfd.readouterr())
+        assert ("pull it to a file" in said, SECRET in said) == (True, False)
+    for image in ("docker://ubuntu:24.04@sha256:0a1b", "docker://me@h.invalid:5000#a/b:1"):
+        assert load_site(site(image)).container.image == image
 
 
 def test_what_release_0_1_stored_with_a_secret_is_still_recognised(tmp_path):
