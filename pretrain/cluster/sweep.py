@@ -13,7 +13,7 @@ import yaml
 
 from pretrain.config import Config
 from pretrain.config.redaction import redacted_override
-from pretrain.config.run import INCIDENTAL, essentials
+from pretrain.config.run import INCIDENTAL, UNTRAINED, essentials
 from pretrain.config.task_names import FILES
 from pretrain.errors import UserError
 from pretrain.runs.evaluations import variant
@@ -25,7 +25,6 @@ from pretrain.tracking.address import choose_address, default_address
 from .parent import planned_run
 
 MOST_RUNS = 1000
-_UNTRAINED = ("model.length_scale", "model.trained_length")  # they act only after training
 
 
 def expand(
@@ -187,7 +186,7 @@ def _is_evaluation(override: str) -> bool:
 
 
 def _is_incidental(override: str) -> bool:
-    return override.startswith((*INCIDENTAL, *_UNTRAINED))
+    return override.startswith((*INCIDENTAL, *UNTRAINED))
 
 
 def _folder(sweep: Path, varying: Sequence[str]) -> Path:
@@ -208,7 +207,7 @@ def _without_secrets(override: str) -> str:
 def _check_unchanged(run: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
     if key := _first_change(before, now):
         raise UserError(f"{run} was trained with another {key}; give the sweep another run_dir")
-    for key in _UNTRAINED:
+    for key in UNTRAINED:
         if before[key] != now[key]:
             print(
                 f"warning: {run} began with another {key}, and what is finished keeps it; "
@@ -219,7 +218,7 @@ def _check_unchanged(run: Path, before: dict[str, Any], now: dict[str, Any]) -> 
 
 def _first_change(before: dict[str, Any], now: dict[str, Any]) -> str | None:
     as_prepared = {key for key in now if key.endswith(".inputs") and now[key] == []}
-    keys = (key for key in now | before if key not in (*_UNTRAINED, *as_prepared))
+    keys = (key for key in now | before if key not in (*UNTRAINED, *as_prepared))
     return next((key for key in keys if now.get(key) != before.get(key)), None)
 
 

@@ -22,6 +22,7 @@ INCIDENTAL = (
     *("profile.", "validation.", "evaluation.", "attention.backend", "train.micro_batch"),
     *("train.compile", "train.recompute", "train.stop_after", "data.allow_repeats"),
 )
+UNTRAINED = ("model.length_scale", "model.trained_length")  # they act only after training
 
 
 class ValidationConfig(Section):

@@ -17,7 +17,7 @@ from pretrain.checkpoint.finding import checkpoint_path, checkpoint_paths, step_
 from pretrain.checkpoint.format import Checkpoint
 from pretrain.checkpoint.history import Phase
 from pretrain.config import Config
-from pretrain.config.run import essentials
+from pretrain.config.run import UNTRAINED, essentials
 from pretrain.errors import UserError
 
 from .backlog import forget_after
@@ -115,8 +115,9 @@ def _check_not_pinned(run_dir: Path, steps: list[int]) -> None:
 
 def _changed_settings(record: RunRecord, config: Config) -> set[str]:
     """The keys that differ from the last start's, among those that decide what is learned."""
+    ignored = ("code.", "fingerprint.", *UNTRAINED)
     before, now = (
-        {k: str(v) for k, v in essentials(x).items() if not k.startswith(("code.", "fingerprint."))}
+        {k: str(v) for k, v in essentials(x).items() if not k.startswith(ignored)}
         for x in (record.parameters(), config.record())
     )
     return {key for key in before | now if before.get(key) != now.get(key)}

@@ -100,6 +100,7 @@ def test_a_rewind_may_not_take_away_a_step_that_a_queued_job_needs(spiked, tmp_p
 def test_only_another_attempt_rewinds_again(data, told):
     run = Run(data, told[0] / "run", *KEYS, SKIP)
     assert not run.spec("parallel.data=2", "checkpoint.every=1", rewind=2).rewinds
+    assert not run.spec("model.length_scale=length", "data.allow_repeats=true", rewind=2).rewinds
     assert run.spec("data.skip_batches=[3-4]", rewind=2).resume.step == 2
     assert run.spec(rewind=4).resume.step == 4
     with pytest.raises(UserError, match="To extend it, leave the flag out"):
