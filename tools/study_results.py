@@ -8,6 +8,7 @@ import functools
 import math
 import statistics
 import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -16,8 +17,9 @@ from typing import NamedTuple
 import matplotlib
 import numpy as np
 
-from pretrain.evaluation.intervals import Estimate, mean, over_seeds, paired_gain
+from pretrain.evaluation.intervals import Estimate, mean, over_seeds
 from pretrain.evaluation.store import RESULTS, SAMPLES, read_settings
+from pretrain.evaluation.summary import gain_by_sample
 from pretrain.report.figures import STYLE, Line, lines, tokens
 from pretrain.report.runs import Group, load_groups
 from pretrain.runs.metrics import read_metrics
@@ -32,6 +34,10 @@ MAIN = ("rope", YARN, "nope", HYBRID, "alibi", "fox", QDECAY, "fox+qdecay", GAPE
 ONE_SEED = ("p-rope", "rope+gape", "nope+gape")
 GATES = tuple(f"{QDECAY},qdecay.{x}" for x in ("gate=softplus", "gate=sigmoid", "floor=1"))
 DRAWN = ("rope", YARN, HYBRID, "alibi", QDECAY, GAPE)
+_NO_DOCUMENTS = (
+    "some perplexities are of format version 2 or older, so their intervals take each passage "
+    "for a document of its own; evaluate them again"
+)
 
 
 class Case(NamedTuple):
@@ -70,6 +76,9 @@ class Study:
             if not math.isclose(first["score"], row["score"], rel_tol=1e-4):
                 sys.exit(f"{run} has two scores for {case_of(row)}. Move {out} or the other away.")
         for row in read_rows(out / SAMPLES):  # one that two evaluations have is the same in both
+            if row["task"] == "perplexity" and "document" not in row:
+                warnings.warn(_NO_DOCUMENTS, stacklevel=1)
+                row["document"] = row["index"]
             self._samples[case_of(row)].setdefault(run, {})[row["index"]] = row | {"prompt": ""}
 
     def rows(self, case: Case) -> list[Row]:
@@ -93,7 +102,8 @@ class Study:
         if not (self.rows(first) and self.rows(second)):
             return None
         pairs = zip(self.samples(first), self.samples(second), strict=True)
-        return over_seeds([paired_gain(scores(x), scores(y), most) for x, y in pairs], -most, most)
+        gains = [gain_by_sample(first.task, list(zip(x, y, strict=True))) for x, y in pairs]
+        return over_seeds(gains, -most, most)
 
     def ratio(self, first: Case, second: Case) -> Estimate | None:
         """Of two perplexities, whose samples hold losses."""

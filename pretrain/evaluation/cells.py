@@ -17,6 +17,7 @@ from pretrain.decoding.prompts import encode
 from pretrain.errors import UserError
 from pretrain.runs.rows import Row
 
+from .corpus import Source
 from .harness import Harness
 from .inside import look_inside
 from .lookup import Lookups
@@ -57,12 +58,12 @@ class CellPlanner:
         tokenizer: Any,
         settings: EvaluationConfig,
         files: dict[str, str],
-        corpus: list[str],
+        corpus: Sequence[Source],
         own_tasks: dict[str, RecallTask],
     ) -> None:
         self._model, self._tokenizer, self._settings = model, tokenizer, settings
         self._files, self._corpus, self._own_tasks = files, corpus, own_tasks
-        self.targets: list[Any] = []  # identifies the tokens that perplexity scores
+        self.targets: list[Any] = []  # which tokens of the corpus perplexity scores
         self.impossible: list[Row] = []
 
     def plan(self, harness: Harness | None) -> Iterator[Cell | Benchmark]:
@@ -186,13 +187,17 @@ class CellPlanner:
 
         def run(indexes: Sequence[int]) -> Iterator[Row]:
             rows = [passages.tokens(index, length) for index in indexes]
-            if mode != "inside":
-                yield from run_passages(self._model, passages, rows, targets)
-                return
-            for index, row in zip(indexes, rows, strict=True):
-                text: Row = {"prompt": self._tokenizer.decode(row), "answers": [], "output": None}
-                found = look_inside(self._model, self._tokenizer, row, "", pictures=index == 0)
-                yield text | {"prompt_tokens": len(row)} | found
+            if mode == "inside":
+                found = list(map(inside, indexes, rows))
+            else:
+                found = run_passages(self._model, passages, rows, targets)
+            for index, row in zip(indexes, found, strict=True):
+                yield row | {"document": passages.documents[index]}
+
+        def inside(index: int, row: list[int]) -> Row:
+            text: Row = {"prompt": self._tokenizer.decode(row), "answers": [], "output": None}
+            found = look_inside(self._model, self._tokenizer, row, "", pictures=index == 0)
+            return text | {"prompt_tokens": len(row)} | found
 
         return (min(len(passages), _INSIDE_PROMPTS) if mode == "inside" else len(passages)), run
 

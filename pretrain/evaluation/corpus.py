@@ -1,6 +1,8 @@
 """The texts that tasks read: a corpus in any form, or a run's validation documents."""
 
 import itertools
+import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -8,18 +10,45 @@ from tokenizers import Tokenizer
 
 from data_prep.dataset import Dataset
 from data_prep.errors import DataError
-from data_prep.inputs import find_files
+from data_prep.inputs import InputFile, find_files
 from data_prep.manifest import MANIFEST
 from data_prep.readers import Bad, Chat, locate
+from data_prep.splits import other_splits
 from data_prep.tasks import plan_tasks, read_task
 
+# Patterns for the name of the split to score, the best first. The last is any but a data card's.
+_HELD_OUT = ("(?<![a-z])(val|dev)", "test|eval|h[eo]ld", r"^(?!readme\.md$|dataset_infos\.json$)")
+Source = str | list[InputFile]  # an input as the user names it, or some of its files
 
-def documents(sources: Sequence[str]) -> Iterator[str]:
+
+def held_out(source: str) -> Source:
+    """Of a raw corpus with a `train` split and others, the files of validation, or else of test."""
+    if _is_prepared(source):
+        return source
+    files = find_files([source])
+    others = other_splits({file.name: file.size for file in files})
+    for pattern in _HELD_OUT:
+        if splits := [x for x in others if re.search(pattern, Path(x).name.lower())]:
+            shown = splits[0] + f" and {len(splits) - 1:,} more" * (len(splits) > 1)
+            print(
+                f"Perplexity is of {shown}. To score another split, give it as --corpus.",
+                file=sys.stderr,
+            )
+            names = {name for split in splits for name in others[split]}
+            return [file for file in files if file.name in names]
+    return source
+
+
+def files_of(source: Source) -> list[InputFile]:
+    return find_files([source]) if isinstance(source, str) else source
+
+
+def documents(sources: Sequence[Source]) -> Iterator[str]:
     """The sources take turns. Of a prepared data set, the validation split, longest first.
 
     Documents with answers are left out: no model was trained to predict their prompts.
     """
-    streams = [_prepared(x) if Path(x, MANIFEST).is_file() else _raw(x) for x in sources]
+    streams = [_prepared(str(x)) if _is_prepared(x) else _raw(x) for x in sources]
     turns = itertools.chain.from_iterable(itertools.zip_longest(*streams))
     return filter(None, turns)
 
@@ -29,8 +58,12 @@ def first_words(sources: Sequence[str], count: int) -> list[str]:
     return list(itertools.islice(words, count))
 
 
-def _raw(source: str) -> Iterator[str]:
-    for task in plan_tasks(find_files([source]), "text"):
+def _is_prepared(source: Source) -> bool:
+    return isinstance(source, str) and Path(source, MANIFEST).is_file()
+
+
+def _raw(source: Source) -> Iterator[str]:
+    for task in plan_tasks(files_of(source), "text"):
         for file, record in read_task(task, "text", None, lambda _: None):
             if isinstance(record, Bad):
                 raise DataError(locate(record, file).message(file.name))

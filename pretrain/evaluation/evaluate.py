@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from data_prep import facts, lookup, remote
+from data_prep.dataset import Dataset
 from data_prep.errors import DataError
 from data_prep.inputs import find_files
 from data_prep.tasks import digest
@@ -21,7 +22,6 @@ from pretrain.config.task_names import (
     HARNESS,
     LOOKUP_TASKS,
     generates_text,
-    own_task,
     parse_task,
     task_source,
 )
@@ -34,13 +34,14 @@ from pretrain.runs.lock import locked
 from pretrain.runs.rows import Row, replace_rows
 
 from .cells import Benchmark, Cell, CellPlanner
+from .corpus import Source, files_of, held_out
 from .evaluated_model import EvaluatedModel, load_evaluated_model
 from .harness import Harness
 from .harness_data import staged
 from .progress import begin_batch, progress_bar
 from .publishing import publish
 from .responses import Responses
-from .store import FORMAT_VERSION, RESULTS, Store, key_of, read_settings, writing
+from .store import FORMAT_VERSION, RESULTS, Store, basis_key, key_of, read_settings, writing
 from .summary import summarise
 from .upgrading import is_corrected, upgrade
 from .user_task import load_task
@@ -84,7 +85,9 @@ def evaluate(
             raise UserError("give --lengths, as in 1024,4k")
         lengths = [n * evaluated.train_length for n in (1, 2, 4)]
         settings = settings.model_copy(update={"lengths": lengths})
-    corpus = [files["corpus"]] if "corpus" in files else list(evaluated.data)
+    corpus: Sequence[Source] = evaluated.data
+    if "corpus" in files and "perplexity" in dict(tasks):
+        corpus = [held_out(files["corpus"])]
     planner = CellPlanner(evaluated.model, evaluated.tokenizer, settings, files, corpus, own_tasks)
     cells = list(planner.plan(harness))
     if planner.impossible and not skip_impossible:
@@ -101,15 +104,18 @@ def evaluate(
             has_window = harness and not all(map(harness.is_made_to_length, foreign))
             window = max(settings.lengths, default=None) if has_window else None
             basis = [settings.samples, window, own]
+        elif name == "perplexity" and "corpus" in files:
+            basis = [digest(files_of(corpus[0])), *planner.targets]
+        elif name == "perplexity":
+            basis = [*(Dataset(x).fingerprint for x in evaluated.data), *planner.targets]
         elif name in sources:
             basis = [hashlib.sha256(sources[name]).hexdigest()]
         else:
             basis = [versions.get(x) for x, (_, users) in FILES.items() if name in users]
-            basis += [versions.get("corpus")] if name.startswith(("needle", "perplexity")) else []
-            basis += planner.targets if name == "perplexity" else []
+            basis += [versions.get("corpus")] if name.startswith("needle") else []
             basis += [facts.VERSION] if name in FACT_TASKS else []
             basis += [lookup.version("evaluation")] if name in LOOKUP_TASKS else []
-        identity[_basis_key(name)] = hashlib.sha256(ascii(basis).encode()).hexdigest()[:12]
+        identity[basis_key(name)] = hashlib.sha256(ascii(basis).encode()).hexdigest()[:12]
     rewound = f"{evaluated.run_dir} has been rewound to before step {evaluated.step}"
     if evaluated.is_set_aside:
         raise UserError(f"{rewound}; evaluate its rewound-N folder instead")
@@ -126,7 +132,7 @@ def evaluate(
         known = read_settings(out)
         results = [
             _described(row, settings, evaluated)
-            | {"basis": known[_basis_key(parse_task(row["task"])[0][0])]}
+            | {"basis": known[basis_key(parse_task(row["task"])[0][0])]}
             for row in (*summarise(store.rows()), *planner.impossible)
         ]
         if evaluated.is_set_aside:
@@ -138,18 +144,13 @@ def evaluate(
     return results
 
 
-def _basis_key(name: str) -> str:
-    """The key of a task's basis: a digest of its inputs, equal for comparable results."""
-    kinds = {"perplexity": "corpus or range of lengths", HARNESS: "task file, --samples or window"}
-    other = "version of the file" if own_task(name) else "source of text"
-    return f"{kinds.get(name, other)} for {name}"
-
-
 def _described(row: Row, settings: EvaluationConfig, evaluated: EvaluatedModel) -> Row:
     """The result, with what it is of and the settings that had a part in it."""
     ((name, mode),) = parse_task(row["task"])
     about = {"model": evaluated.name, "step": evaluated.step}
     about |= {"revision": evaluated.snapshot.name} if evaluated.snapshot else {}
+    about |= {"train_steps": evaluated.train_steps} if evaluated.train_steps else {}
+    about |= {"run": evaluated.run_key} if evaluated.run_key else {}
     about |= {"train_length": evaluated.train_length}
     about |= {x: getattr(settings, x) for x in _VARIANTS}
     if not (generates_text(name, mode) or "generation" in row):

@@ -31,6 +31,8 @@ class EvaluatedModel(NamedTuple):
     data: tuple[str, ...] = ()  # the run's prepared sources
     starts: int = 0  # of the run, before the model was loaded
     snapshot: Path | None = None  # of a Hub model, in the cache; its name is the commit
+    run_key: str | None = None
+    train_steps: int | None = None  # at which the run is finished
 
     @property
     def unpinned_version(self) -> str:
@@ -56,7 +58,7 @@ def load_evaluated_model(
     path = Path(os.path.expanduser(source))
     is_folder = os.path.isdir(path)  # noqa: PTH112  # never raises
     checkpoint = find_checkpoint(path, step) if is_folder else None
-    starts = _starts(checkpoint.path.resolve().parents[1]) if checkpoint else 0
+    key, starts = _run_state(checkpoint.path.resolve().parents[1]) if checkpoint else (None, 0)
     dtype = settings.dtype or (None if torch.cuda.is_available() else "float32")
     is_auto = checkpoint and checkpoint.settings["model"].get("length_scale") == "auto"
     scale = settings.length_scale or ("reach" if is_auto else None)  # as other encodings have it
@@ -93,14 +95,17 @@ def load_evaluated_model(
         _hash((checkpoint.path / MANIFEST).read_bytes()), run_dir if in_run else None,
         checkpoint.step, config.train.seq_len,
         tuple(str(x.path) for x in sources if x.is_prepared), starts,
+        run_key=key, train_steps=config.train.steps if in_run else None,
     )  # fmt: skip
 
 
-def _starts(run_dir: Path) -> int:
+def _run_state(run_dir: Path) -> tuple[str | None, int]:
+    """The run's key, and how often it has started."""
     try:
-        return len(read_record(run_dir).starts)
+        record = read_record(run_dir)
     except UserError:  # it is in no run, or in one that nothing can rewind
-        return 0
+        return None, 0
+    return record.key, len(record.starts)
 
 
 def _hub_version(name: str, commit: str | None) -> str:

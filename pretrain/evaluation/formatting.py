@@ -26,6 +26,8 @@ def table(results: list[Row]) -> Iterator[str]:
         plain = "sampled" if row.get("temperature") else "greedy"
         notes += [f"against {plain} {with_interval(row['gain'])}"] if "gain" in row else []
         notes += [f"median rank {row['median_rank']:g}"] if "median_rank" in row else []
+        if count := row.get("documents"):
+            notes += [f"{count:,} documents" if count > 1 else "one document, so no interval"]
         if "chance" in row:
             notes += [f"{row['questions']:,} questions, chance {row['chance']:.1f}"]
         notes += ["sampled"] * any(x["do_sample"] for x in row.get("generation", {}).values())

@@ -32,6 +32,8 @@ _GENERATE = "generate_until"
 # These try without end if their prompt does not fit, and ignore signals meanwhile.
 _NEED_ROOM = ("ruler", "longcxt", "ruler_vt", "ruler_cwe", "ruler_fwe")
 _LEAST_LENGTH, _LEAST_BYTES_PER_TOKEN = 1024, 3
+_INLINE = {"group", "include", "class", "dataset_path", "custom_dataset"}  # keys that define a task
+_DEFAULT_SEED = 1234  # the harness's, for few-shot examples and NumPy. For `random` it has 0.
 
 
 class Harness:
@@ -46,15 +48,46 @@ class Harness:
         self._metadata: dict[str, Any] = {"tokenizer": None}
         options = {"include_path": include, "metadata": self._metadata}
         self._manager = TaskManager(**options, include_defaults=include is None)
-        if include and not set(names) <= set(self._manager.all_tasks):
+        # Indexing the built-in tasks is slow, so it is done only if one may be meant.
+        if include and any(x not in self._manager.task_index for x, _ in self._members(names)):
             self._manager = TaskManager(**options)
-        if unknown := [name for name in names if name not in self._manager.all_tasks]:
-            raise UserError(f"lm-eval has no task {unknown[0]}; check it, or add --include-path")
+        for name, config in self._members(names):
+            if name not in self._manager.task_index and not config.keys() & _INLINE:
+                raise UserError(f"lm-eval has no task {name}; check it, or add --include-path")
+
+    def _members(
+        self, items: list[Any], given: Row | None = None, within: tuple[str, ...] = ()
+    ) -> Iterator[tuple[str, Row]]:
+        """These tasks, groups and tags and all in them, each with its final settings."""
+        for item in items:
+            own = item if isinstance(item, dict) else {}
+            name = str(own.get("group", own.get("task", item)))
+            if name in within:
+                raise UserError(f"lm-eval's group {name} contains itself; check its file")
+            entry = self._manager.task_index.get(name)
+            config = ((entry and entry.cfg) or {}) | (given or {}) | own
+            yield name, config
+            inside = sorted(entry.tags) if entry and not entry.cfg else config.get("task")
+            if isinstance(inside, list):
+                passed = {k: v for k, v in config.items() if k not in ("group", "task")}
+                yield from self._members(inside, passed, (*within, name))
 
     def is_made_to_length(self, name: str) -> bool:
-        """Only the harness's RULER is."""
-        path = self._manager.task_index[name].yaml_path
-        return bool(path and path.parent.match("lm_eval/tasks/ruler"))
+        """Only the harness's RULER is, and a group of nothing else."""
+        index = self._manager.task_index
+        entries = [index.get(x) for x, config in self._members([name]) if "group" not in config]
+        return bool(entries) and all(
+            x and x.yaml_path and x.yaml_path.parent.match("lm_eval/tasks/ruler") for x in entries
+        )
+
+    def draws_examples(self, name: str) -> bool:
+        """Whether its prompts depend on the few-shot seed, or on NumPy's, which is the same."""
+        for member, config in self._members([name]):
+            sampler = (config.get("fewshot_config") or {}).get("sampler")
+            is_drawn = config.get("num_fewshot") and sampler != "first_n"
+            if member == "ruler_vt" or (is_drawn and "group" not in config):
+                return True
+        return False
 
     def lengths(self, name: str, settings: EvaluationConfig) -> list[int | None]:
         if self.is_made_to_length(name):
@@ -64,7 +97,8 @@ class Harness:
     def check_room(self, name: str, length: int | None, tokenizer: Any) -> None:
         tokens = len(tokenizer(NOISE, add_special_tokens=False)["input_ids"])
         is_short = (length or _RULER_LENGTH) < _LEAST_LENGTH
-        if name in _NEED_ROOM and (is_short or len(NOISE) < _LEAST_BYTES_PER_TOKEN * tokens):
+        needs_room = any(x in _NEED_ROOM for x, _ in self._members([name]))
+        if needs_room and (is_short or len(NOISE) < _LEAST_BYTES_PER_TOKEN * tokens):
             raise ImpossibleError(
                 f"lm-eval's {name} needs {_LEAST_LENGTH:,} tokens or more, of at least "
                 f"{_LEAST_BYTES_PER_TOKEN} bytes each on average; use our own, as in --task ruler"
@@ -92,7 +126,8 @@ class Harness:
         """Yield a row for each sample, and last a row with the `metrics`. A part yields none."""
         from lm_eval import evaluate
 
-        loaded = self._load(name, length, tokenizer, settings.seed % 2**32)
+        seed = settings.seed % 2**32
+        loaded = self._load(name, length, tokenizer, seed)
         wrapped = _wrap(model, tokenizer, settings, decoder, loaded["tasks"], responses)
         try:
             with explaining(name, OSError, ImportError):  # some metrics are downloaded only now
@@ -119,12 +154,13 @@ class Harness:
             for subtask, task in loaded["tasks"].items()
             if task.instances[0].request_type == _GENERATE
         }
-        yield {"metrics": dict(_metrics(found, length)), "generation": generation}
+        drawn = {"fewshot_seed": seed or _DEFAULT_SEED} if self.draws_examples(name) else {}
+        yield {"metrics": dict(_metrics(found, length)), "generation": generation} | drawn
 
     def _load(self, name: str, length: int | None, tokenizer: Any, seed: int) -> dict[str, Any]:
         """Seeded as `simple_evaluate` does it, which hides the tasks that we need."""
         random.seed(seed)
-        np.random.seed(seed)
+        np.random.seed(seed or _DEFAULT_SEED)
         # This module shuffles with a generator of its own, which starts again on import.
         sys.modules.pop("lm_eval.tasks.ruler.cwe_utils", None)
         with tempfile.TemporaryDirectory() as folder:
@@ -150,7 +186,7 @@ class Harness:
             if task.config.unsafe_code:
                 raise UserError(f"{subtask} runs code that the model writes; use lm-eval itself")
             task.set_config("num_fewshot", task.get_config("num_fewshot") or 0)
-            task.set_fewshot_seed(seed)
+            task.set_fewshot_seed(seed or _DEFAULT_SEED)
         return loaded
 
 

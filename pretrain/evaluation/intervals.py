@@ -3,6 +3,7 @@
 import math
 import re
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -49,6 +50,25 @@ def mean(values: Sequence[float], least: float = -math.inf, most: float = math.i
     return Estimate(centre, max(least, centre - half), min(most, centre + half))
 
 
+def mean_by_document(values: Sequence[float], documents: Sequence[int]) -> Estimate:
+    """The mean of passages, of which only those from different documents are independent.
+
+    The variance is the jackknife's, leaving out a document at a time. Documents of unequal size
+    count as fewer (Kish's effective number) for the degrees of freedom. With one passage from each,
+    this is Student's interval. A single document gives none.
+    """
+    centre, residuals = statistics.fmean(values), defaultdict(list)
+    for value, document in zip(values, documents, strict=True):
+        residuals[document].append(value - centre)
+    if (count := len(residuals)) == 1:
+        return Estimate(centre, None, None)
+    shifts = (sum(own) / (len(values) - len(own)) for own in residuals.values())
+    error = math.hypot(*shifts) * math.sqrt(1 - 1 / count)
+    effective = len(values) ** 2 / sum(len(own) ** 2 for own in residuals.values())
+    half = float(stdtrit(max(1, effective - 1), 0.975)) * error
+    return Estimate(centre, centre - half, centre + half)
+
+
 def clustered_mean(scores: Sequence[float], questions: int) -> Estimate:
     """The mean of samples' scores, each the per cent of its questions that were answered rightly.
 
@@ -74,10 +94,10 @@ def _wilson(centre: float, count: float, least: float, most: float) -> Estimate:
 
 
 def paired_gain(values: Sequence[float], baseline: Sequence[float], most: float) -> Estimate:
-    """On the same samples, each scored from 0 to `most`."""
+    """On the same samples, each scored in steps from 0 to `most`, so that ties may be luck."""
     gains = [value - other for value, other in zip(values, baseline, strict=True)]
     gain, are_alike = gains[0], len(gains) > 1 and len(set(gains)) == 1
-    if not any(gains) or (are_alike and abs(gain) < most < math.inf):
+    if not any(gains) or (are_alike and abs(gain) < most):
         share = 1 - 0.05 ** (1 / len(gains))  # bounds the samples that might gain otherwise
         return Estimate(float(gain), gain - share * (most + gain), gain + share * (most - gain))
     return mean(gains, -most, most)

@@ -12,7 +12,7 @@ from torch import Tensor
 from pretrain.decoding.batch import left_padded
 from pretrain.decoding.patching import replaced
 
-from .corpus import documents
+from .corpus import Source, documents
 
 _CHUNK_LOGITS = 1 << 25
 _MOST_TARGETS = 2048
@@ -28,7 +28,7 @@ class Passages:
     Every long document gives its first stretch before any gives a second.
     """
 
-    def __init__(self, sources: Sequence[str], tokenizer: Any, length: int, count: int) -> None:
+    def __init__(self, sources: Sequence[Source], tokenizer: Any, length: int, count: int) -> None:
         self.tokenizer, self.longest = tokenizer, 0
         bare = tokenizer("a", add_special_tokens=False)["input_ids"]
         wrapped = tokenizer("a")["input_ids"]
@@ -46,8 +46,10 @@ class Passages:
                 )
             if len(by_document) == count:
                 break
-        turns = itertools.chain.from_iterable(itertools.zip_longest(*by_document))
-        self._stretches = list(itertools.islice((x for x in turns if x is not None), count))
+        turns = itertools.zip_longest(*by_document)
+        found = [(n, x) for turn in turns for n, x in enumerate(turn) if x is not None][:count]
+        self.documents = [n for n, _ in found]  # of each stretch, numbered among the long ones
+        self._stretches = [x for _, x in found]
 
     def __len__(self) -> int:
         return len(self._stretches)

@@ -7,10 +7,11 @@ from typing import Any
 
 from data_prep.errors import explaining_full_disk
 from pretrain.config.evaluation import Sampling
+from pretrain.config.task_names import HARNESS, own_task
 from pretrain.errors import UserError
 from pretrain.runs.rows import Row, append_rows, read_rows, replace_rows
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SETTINGS, SAMPLES, RESULTS = "evaluation.json", "samples.jsonl", "results.jsonl"
 PARTS = "part-*-of-*.jsonl"
 _NEWER_KEYS = (  # absent means None
@@ -21,6 +22,13 @@ _NEWER_KEYS = (  # absent means None
 
 def key_of(row: Row) -> tuple[Any, ...]:
     return row["task"], row["length"], row["decoder"], row["index"]
+
+
+def basis_key(name: str) -> str:
+    """The key of a task's basis: a digest of its inputs, equal for comparable results."""
+    kinds = {"perplexity": "corpus or range of lengths", HARNESS: "task file, --samples or window"}
+    other = "version of the file" if own_task(name) else "source of text"
+    return f"{kinds.get(name, other)} for {name}"
 
 
 class Store:
@@ -90,7 +98,7 @@ def read_samples(folder: Path) -> Iterator[Row]:
 
 def read_settings(folder: Path) -> Row:
     settings = next(read_rows(folder / SETTINGS), {})
-    if settings.get("format_version") not in (1, FORMAT_VERSION):
+    if settings.get("format_version") not in range(1, FORMAT_VERSION + 1):
         raise UserError(
             f"{folder / SETTINGS} is damaged or of a later release; restore it, or upgrade"
         )

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from pretrain.config.task_names import HARNESS, LOOKUP_TASKS, parse_task
 from pretrain.runs.rows import Row
 
-from .intervals import Estimate, clustered_mean, mean, metric_bounds, paired_gain
+from .intervals import Estimate, clustered_mean, mean, mean_by_document, metric_bounds, paired_gain
 
 _BY_HEAD = ("entropy", "needle_mass", "gate", "off", "landmarks", "reach", "pairs")
 _EXCERPT = 300  # characters
@@ -42,10 +42,15 @@ def summarise(samples: Iterable[Row]) -> Iterator[Row]:
             yield missing(task, length, decoder, "the model's output is not finite") | counts
             continue
         scores, most = [row["score"] for row in rows], 1 if mode == "salience" else 100
-        if mode == "inside":
+        if name == "perplexity":
+            documents = [row["document"] for row in rows]
+            counts["documents"] = len(set(documents))
+            estimate = mean_by_document(scores, documents).within(0, math.inf)
+            estimate, details = (
+                (estimate, _inside(rows)) if mode else (_exp(estimate), _by_position(rows))
+            )
+        elif mode == "inside":
             estimate, details = mean(scores, 0), _inside(rows)
-        elif name == "perplexity":
-            estimate, details = _exp(mean(scores, 0)), _by_position(rows)
         else:
             estimate, details = mean(scores, 0, most), _recall(rows)
             if name in LOOKUP_TASKS:
@@ -54,9 +59,22 @@ def summarise(samples: Iterable[Row]) -> Iterator[Row]:
             greedy = cells.get((task, length, "greedy"), {}) if decoder != "greedy" else {}
             both = [n for n in by_index if greedy.get(n, {}).get("score") is not None]
             if both:
-                ours, theirs = ([cell[n]["score"] for n in both] for cell in (by_index, greedy))
-                details["gain"] = paired_gain(ours, theirs, most)._asdict()
+                pairs = [(by_index[n], greedy[n]) for n in both]
+                details["gain"] = gain_by_sample(task, pairs)._asdict()
         yield head | estimate._asdict() | counts | details
+
+
+def gain_by_sample(task: str, pairs: Sequence[tuple[Row, Row]]) -> Estimate:
+    """The mean of the first sample's score less the second's. Perplexity's samples hold losses."""
+    ours, theirs = ([pair[n]["score"] for pair in pairs] for n in (0, 1))
+    gains = [x - y for x, y in zip(ours, theirs, strict=True)]
+    if task.partition(":")[0] == "perplexity":
+        # Before format version 3 no sample named its document, so all may be of one.
+        documents = [x.get("document", y.get("document", 0)) for x, y in pairs]
+        return mean_by_document(gains, documents)
+    if (mode := task.rpartition(":")[2]) in ("likelihood", "inside"):  # which never tie by luck
+        return mean(gains).within(-100, 100)
+    return paired_gain(ours, theirs, 1 if mode == "salience" else 100)
 
 
 def missing(task: str, length: int | None, decoder: str, reason: str) -> Row:
@@ -133,4 +151,5 @@ def _of_harness(head: Row, rows: list[Row]) -> Iterator[Row]:
         lengths = [x["prompt_tokens"] for x in own or samples]
         counts = {"samples": len(lengths), "longest_prompt": max(lengths, default=0)}
         details = {"generation": used} if used else {}
+        details |= {x: rows[-1][x] for x in ("fewshot_seed",) if x in rows[-1]}
         yield head | {"task": f"{HARNESS}:{name}"} | estimate._asdict() | counts | details

@@ -1,15 +1,17 @@
-"""Bring an evaluation's folder of format version 1 up to date, keeping every sample that is right.
+"""Bring an evaluation's folder of an older format up to date, keeping the samples that are right.
 
 Version 1 generated with all of the model's generation_config.json, sampled among only 50 tokens,
 gave each task RULER's budget under any tokenizer, averaged over a question's alternative answers,
 let transformers rebuild a tokenizer, and might not know which revision of a Hub model it had.
+Version 2 also drew few-shot examples with another seed than the harness, did not note a passage's
+document, and scored perplexity on every split of a corpus.
 """
 
 import re
 import shutil
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from data_prep.atomic import atomic_path
@@ -25,7 +27,6 @@ from .harness import Harness
 from .scorers import any_substring
 from .tasks import needs_longer_budget
 
-ASIDE = "version-1"
 _Faults = dict[tuple[str, str], str]  # what is wrong, by task and decoder
 _WITHOUT_EFFECT = {  # keys of generation_config.json that changed no score
     *SPECIAL_TOKENS,
@@ -53,22 +54,27 @@ def upgrade(
     folder: Path, identity: Row, evaluated: EvaluatedModel, include_path: str | None, is_part: bool
 ) -> None:
     """A kill loses nothing: the old files are copied first, and the version changes last."""
-    path, aside = folder / store.SETTINGS, folder / ASIDE
-    if not path.exists() or store.read_settings(folder)["format_version"] != 1:
+    path = folder / store.SETTINGS
+    if not path.exists() or store.read_settings(folder)["format_version"] == store.FORMAT_VERSION:
         return
     with (locked_in_turn if is_part else locked)(folder):
         before = store.read_settings(folder)
-        if before["format_version"] != 1:  # another part was quicker
-            return
+        if (version := before["format_version"]) == store.FORMAT_VERSION:
+            return  # another part was quicker
+        aside = folder / f"version-{version}"
+        before.pop(store.basis_key("perplexity"), None)  # none of its samples is kept
         is_unpinned = before.get("model") == evaluated.unpinned_version
         before |= {"model": evaluated.version} if is_unpinned else {}
         store.check_identity(folder, before, identity)
         source = aside if aside.exists() else folder
-        is_doubtful = is_unpinned and not evaluated.was_only_revision(source / store.SETTINGS)
-        faults, rescored = _affected(source, evaluated, include_path, is_doubtful)
+        faults, rescored = _faults_of_2(source, before["seed"], include_path), False
+        if version == 1:
+            is_doubtful = is_unpinned and not evaluated.was_only_revision(source / store.SETTINGS)
+            older, rescored = _faults_of_1(source, evaluated, include_path, is_doubtful)
+            faults |= older
         with store.writing(folder):
             if faults or rescored:
-                _set_aside(folder)
+                _set_aside(folder, aside)
                 replace_rows(folder / store.SAMPLES, _kept(aside, faults))
                 for old in (*folder.glob(store.PARTS), folder / store.RESULTS):
                     old.unlink(missing_ok=True)
@@ -82,7 +88,22 @@ def upgrade(
         print(head, *lines, *again, sep="\n", file=sys.stderr)
 
 
-def _affected(
+def _faults_of_2(folder: Path, seed: int, include_path: str | None) -> _Faults:
+    """Version 1 has these too."""
+    keys = dict.fromkeys((row["task"], row["decoder"]) for row in store.read_samples(folder))
+    cells = {key: parse_task(key[0])[0] for key in keys}
+    foreign = {mode for name, mode in cells.values() if name == HARNESS and not seed}
+    drawn = _that_may(Harness.draws_examples, foreign, include_path)
+    faults = {}
+    for key, (name, mode) in cells.items():
+        if name == "perplexity":
+            faults[key] = "its samples do not say which document or split they are from"
+        elif name == HARNESS and mode in drawn:
+            faults[key] = "it may have drawn other few-shot examples than the harness does"
+    return faults
+
+
+def _faults_of_1(
     folder: Path, evaluated: EvaluatedModel, include_path: str | None, is_doubtful: bool
 ) -> tuple[_Faults, bool]:
     """The faults, and whether any right output has a wrong score."""
@@ -95,7 +116,7 @@ def _affected(
             subtasks[key].add(row["subtask"])
         if _rescored(row) != row:
             misscored.add(key)
-    sampled = _sampled(set().union(*subtasks.values()), include_path)
+    sampled = _that_may(Harness.samples_text, set().union(*subtasks.values()), include_path)
     faults = {}
     for key, is_text in cells.items():
         if is_doubtful:
@@ -118,12 +139,15 @@ def _generates(task: str, decoder: str) -> bool:
     return generates_text(*parse_task(task)[0]) or decoder.startswith("rephrase")
 
 
-def _sampled(subtasks: set[str], include_path: str | None) -> set[str]:
+def _that_may(
+    does: Callable[[Harness, str], bool], names: set[str], include_path: str | None
+) -> set[str]:
+    """Those of these lm-eval tasks."""
     try:
-        harness = Harness(sorted(subtasks), include_path) if subtasks else None
-    except UserError:  # their files are not at hand, so any of them may have
-        return subtasks
-    return {name for name in subtasks if harness and harness.samples_text(name)}
+        harness = Harness(sorted(names), include_path) if names else None
+    except UserError:  # their files are not at hand, so any of them may
+        return names
+    return {name for name in names if harness and does(harness, name)}
 
 
 def _fault(evaluated: EvaluatedModel, task: str) -> str:
@@ -144,10 +168,10 @@ def _model_settings(evaluated: EvaluatedModel, name: str) -> list[str]:
     ]
 
 
-def _set_aside(folder: Path) -> None:
-    if (folder / ASIDE).exists():
+def _set_aside(folder: Path, aside: Path) -> None:
+    if aside.exists():
         return
-    with atomic_path(folder / ASIDE) as draft:
+    with atomic_path(aside) as draft:
         draft.mkdir()
         for path in (folder / store.SETTINGS, *folder.glob("*.jsonl")):
             shutil.copy2(path, draft)

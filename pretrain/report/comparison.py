@@ -9,6 +9,7 @@ from pretrain.evaluation.formatting import with_interval
 from pretrain.evaluation.intervals import Estimate, over_seeds
 
 from .figures import tokens
+from .history import Key
 from .page import MISSING, Page
 from .paired import Baseline
 from .results import (
@@ -20,7 +21,7 @@ from .results import (
     scored_tasks,
     signed_text,
 )
-from .runs import Group, Key
+from .runs import Group
 
 
 def comparison(page: Page, groups: Sequence[Group], baseline: Baseline) -> None:
@@ -46,7 +47,8 @@ def comparison(page: Page, groups: Sequence[Group], baseline: Baseline) -> None:
         page.table(header, differences)
         page.note(
             "Each run is paired with the baseline's of the same seed, and each sample with the "
-            "same sample. Perplexities are ratios. Where there is no such pair, a cell is blank."
+            "same sample unless a cell says otherwise. Perplexities are ratios. Where there is no "
+            "such pair, a cell is blank."
         )
     _pairs_table(page, groups)
     for text in _notes(groups, tasks):
@@ -96,6 +98,11 @@ def _notes(groups: Sequence[Group], tasks: list[str]) -> Iterator[str]:
     scored = {row["task"] for row in results if row["score"] is not None}
     reasons = {row["task"]: row["missing"] for row in reversed(results) if "missing" in row}
     yield from (f"{x} has no score: {reasons[x]}." for x in sorted(reasons.keys() - scored))
+    for run in (run for run in runs if run.is_stale):
+        yield (
+            f"Take care: the scores of {run.name} are of step {run.step:,} of {run.end:,}, and are "
+            "paired with none of another step."
+        )
     for group in groups:
         for run in (run for run in group.runs if run.is_unfinished):
             steps = f"{run.last_step:,} of {run.settings['train.steps']:,} steps"

@@ -8,17 +8,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pretrain.config.task_names import HARNESS
-from pretrain.evaluation.intervals import Estimate, over_seeds, paired_gain
+from pretrain.evaluation.intervals import Estimate, over_seeds
 from pretrain.evaluation.store import RESULTS, SETTINGS, read_samples
-from pretrain.runs.evaluations import basis_of, variant
-from pretrain.runs.rows import Row, read_rows
+from pretrain.evaluation.summary import gain_by_sample
+from pretrain.runs.evaluations import basis_of
+from pretrain.runs.rows import Row
 
 from .curves import Curve, joined
-from .runs import Group, Key, RunResults, kind_of
+from .history import Key, read_results
+from .runs import Group, RunResults, kind_of
 
-_Samples = dict[tuple[int, int], float]  # scores, by the sample's number and a hash of its text
+_Samples = dict[tuple[int, int], Row]  # by the sample's number and a hash of its text
 _BATCHES = ("data.", "train.seq_len", "train.global_batch", "init_from", "init.data_", "--change")
-_SAME_RESULT = ("step", "task", "length", "score", "basis")
 
 
 class Baseline:
@@ -26,7 +27,7 @@ class Baseline:
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self._results = functools.cache(_results_inside)
+        self._results = functools.cache(read_results)
         self._samples = functools.cache(_samples_in)
 
     def name_in(self, keys: Sequence[Key]) -> str:
@@ -52,30 +53,28 @@ class Baseline:
         """Of perplexities, the ratio. None if no seed has results that can be compared."""
         kind = kind_of(key[0])
         most = {"recall": 100, "salience": 1}.get(kind, math.inf)
-        gains, by_sample = [], True
+        gains, paired_by = [], {"seed": True, "sample": True}
         for run, other in _pairs(group.runs, self.group.runs):
             ours, theirs = run.results.get(key, {}), other.results.get(against, {})
             if None in (ours.get("score"), theirs.get("score")):
                 continue
-            if basis_of(ours) != basis_of(theirs):
+            if basis_of(ours) != basis_of(theirs) or not run.is_as_far_as(other):
                 continue
             first, second = self._scores(run, ours), self._scores(other, theirs)
-            if first and second:
-                if both := sorted(first.keys() & second.keys()):
-                    scores = [first[x] for x in both], [second[x] for x in both]
-                    gain = paired_gain(*scores, most)
-                    gains.append(gain if gain.high != math.inf else Estimate(0, None, None))
-            elif _look_alike(run, ours, other, theirs):
+            if both := sorted(first.keys() & second.keys()):
+                gains.append(gain_by_sample(key[0], [(first[x], second[x]) for x in both]))
+            elif not (first and second) and _look_alike(run, ours, other, theirs):
                 scale = math.log if kind == "perplexity" else float
                 gains.append(Estimate(scale(ours["score"]) - scale(theirs["score"]), None, None))
-                by_sample = False
+                paired_by["sample"] = False
+            paired_by["seed"] &= None not in (run.seed, other.seed)
         if not gains:
             return None
         estimate = over_seeds(gains, -most, most)
         if kind == "perplexity":  # a sample's score is a loss
             estimate = Estimate._make(x if x is None else math.exp(min(x, 700)) for x in estimate)
-        paired_by = "seed and sample" if by_sample else "seed"
-        return estimate._asdict() | {"seeds": len(gains), "paired_by": paired_by}
+        words = " and ".join(filter(paired_by.get, paired_by)) or "nothing"
+        return estimate._asdict() | {"seeds": len(gains), "paired_by": words}
 
     def curve(self, group: Group, metric: str) -> Curve | None:
         """The difference at each step, for the seeds that had the baseline's batches."""
@@ -101,10 +100,12 @@ class Baseline:
         return over_seeds(gains)._asdict() | {"seeds": len(gains), "paired_by": "seed"}
 
     def _scores(self, run: RunResults, result: Row) -> _Samples:
-        """Empty unless the evaluation that gave `result` lies in the run's folder, or is it."""
+        """Empty unless the evaluation that gave `result` was named, or lies in the run's folder."""
         if not run.folder or kind_of(result["task"]) == HARNESS:  # whose metrics need be no means
             return {}
-        folder = self._results(run.folder).get(_identity(result))
+        inside = sorted(path.parent for path in run.folder.glob(f"*/{SETTINGS}"))
+        folders = (*run.evaluations, run.folder, *inside)
+        folder = next((x for x in folders if result in self._results(x / RESULTS)), None)
         cell = result["task"], result["length"], result["decoder"]
         return self._samples(folder).get(cell, {}) if folder else {}
 
@@ -135,20 +136,11 @@ def _subset(run: RunResults, starts: tuple[str, ...]) -> Row:
     return {key: value for key, value in run.settings.items() if key.startswith(starts)}
 
 
-def _identity(result: Row) -> tuple[object, ...]:
-    return (*map(result.get, _SAME_RESULT), variant(result))
-
-
-def _results_inside(folder: Path) -> dict[tuple[object, ...], Path]:
-    """The folder of each result."""
-    folders = (*sorted(path.parent for path in folder.glob(f"*/{SETTINGS}")), folder)
-    return {_identity(row): x for x in folders for row in read_rows(x / RESULTS)}
-
-
 def _samples_in(folder: Path) -> dict[tuple[object, ...], _Samples]:
     cells: dict[tuple[object, ...], _Samples] = defaultdict(dict)
     for row in read_samples(folder):
         if row.get("score") is not None:
             text = hash((row.get("prompt"), *row.get("answers", ())))
-            cells[row["task"], row["length"], row["decoder"]][row["index"], text] = row["score"]
+            kept = {name: row[name] for name in ("score", "document") if name in row}
+            cells[row["task"], row["length"], row["decoder"]][row["index"], text] = kept
     return cells

@@ -43,9 +43,9 @@ def write_report(paths: Sequence[Path], out: Path, baseline: Path | None = None)
 def choose_baseline(groups: Sequence[Group], folder: Path | None) -> Group:
     """By default the plainest RoPE, or else the first. One with scores comes before both."""
     if folder:
-        for group in groups:
-            if any(run.folder == folder.resolve() for run in group.runs):
-                return group
+        own = [x for x in groups for run in x.runs if run.folder == folder.resolve()]
+        if own := own or [x for x in groups for y in x.runs if folder.resolve() in y.evaluations]:
+            return own[0]
         raise UserError(f"--baseline {folder} is not among the runs; give the folder of one")
 
     def rank(group: Group) -> tuple[bool, float]:

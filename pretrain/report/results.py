@@ -11,13 +11,14 @@ from pretrain.evaluation.intervals import Estimate, over_seeds
 from pretrain.runs.rows import Row
 
 from .figures import Line, heat_maps, lines, tokens
+from .history import Key, version_of
 from .page import MISSING, Page
 from .paired import Baseline
-from .runs import Group, Key, kind_of
+from .runs import Group, kind_of
 
 _DETAILS = (
     *("gain", "median_rank", "top_8", "log_probability", "by_depth", "by_position"),
-    *("questions", "chance"),
+    *("questions", "chance", "documents"),
 )
 _SECTIONS = {  # the kind of task: a title, and what its score is
     "recall": ("Recall", "score, 0 to 100"),
@@ -58,14 +59,16 @@ def entry_name(group: Group, decoder: str, entries: Sequence[Entry]) -> str:
 
 def score_text(group: Group, key: Key) -> str:
     estimate = group.estimate(key)
-    return with_interval(estimate) + _seeds_text(estimate, group)
+    step = _step_text(group) if estimate["seeds"] else ""
+    return with_interval(estimate) + _seeds_text(estimate, group) + step
 
 
 def difference_text(baseline: Baseline, group: Group, key: Key, keys: Sequence[Key]) -> str:
     against = baseline.key_for(group, key, keys)
     if not against or not (found := baseline.difference(group, key, against)):
         return ""
-    return signed_text(found, group, is_ratio=kind_of(key[0]) == "perplexity")
+    text = signed_text(found, group, is_ratio=kind_of(key[0]) == "perplexity") + _step_text(group)
+    return text if "sample" in found["paired_by"] else f"{text} (not by sample)"
 
 
 def signed_text(difference: Row, group: Group, is_ratio: bool = False) -> str:
@@ -115,8 +118,8 @@ def _task(
         return entry_name(group, decoder, entries)
 
     def line(group: Group, decoder: str, points: dict, band: dict | None = None) -> Line:
-        colour = _colour(groups, group)
-        return Line(label(group, decoder), points, colour, decoders.index(decoder), band)
+        colour, name = _colour(groups, group), label(group, decoder) + _step_text(group)
+        return Line(name, points, colour, decoders.index(decoder), band)
 
     def table(cell: Callable[[Group, Key], str]) -> None:
         rows = [[label(*x), *(cell(x[0], (task, n, x[1])) for n in lengths)] for x in entries]
@@ -142,7 +145,7 @@ def _task(
     if chances := {row["length"]: row["chance"] for row in every if "chance" in row}:
         levels = ", ".join(f"{chances[n]:.1f} at {tokens(n)}" for n in sorted(chances))
         page.note(f"Chance, the best guess that ignores the key, is {levels}.")
-    if len({row.get("basis") for row in every}) > 1:
+    if len({(row.get("basis"), row.get("fewshot_seed")) for row in every}) > 1:
         page.note("Take care: these were not all measured on the same text.")
     if old := [x.name for x in groups if any(map(_may_be_wrong, _rows(x, keys)))]:
         page.note(
@@ -178,7 +181,9 @@ def _task(
         page.figure(f"{task} by position", figure)
     if depths := sorted({x for row in every for x in row.get("by_depth", ())}, key=float):
         grids = {
-            label(*x): [_averaged(x[0].rows((task, n, x[1])), "by_depth") for n in lengths]
+            label(*x) + _step_text(x[0]): [
+                _averaged(x[0].rows((task, n, x[1])), "by_depth") for n in lengths
+            ]
             for x in entries
         }
         panels = {
@@ -207,9 +212,10 @@ def _rows(group: Group, keys: list[Key]) -> list[Row]:
 
 
 def _may_be_wrong(row: Row) -> bool:
-    """Results of format version 1 name no version. Those that generate no text were right."""
-    is_text = row["task"] in PROMPT_TASKS or kind_of(row["task"]) == HARNESS
-    return is_text and "format_version" not in row
+    """Version 1 erred in generated text, and version 2 in few-shot examples and in perplexity."""
+    if kind_of(row["task"]) in (HARNESS, "perplexity"):
+        return version_of(row) < 3
+    return row["task"] in PROMPT_TASKS and version_of(row) < 2
 
 
 def _by_step(page: Page, groups: Sequence[Group], keys: list[Key], meaning: str) -> None:
@@ -246,6 +252,12 @@ def _is_log(task: str) -> bool:
 
 def _colour(groups: Sequence[Group], group: Group) -> int:
     return [x.label for x in groups].index(group.label)
+
+
+def _step_text(group: Group) -> str:
+    """Empty if its scores are known to be of the finished model."""
+    steps = (x.step for x in group.runs if x.step is not None and (x.is_stale or not x.end))
+    return next((f" (step {step:,})" for step in steps), "")
 
 
 def _seeds_text(estimate: Row, group: Group) -> str:

@@ -1,5 +1,6 @@
 """Read runs and evaluations, and group the runs that differ only in their seed."""
 
+import contextlib
 import itertools
 import math
 from collections import defaultdict
@@ -14,25 +15,25 @@ from pretrain.config.task_names import HARNESS, parse_task
 from pretrain.errors import UserError
 from pretrain.evaluation.intervals import Estimate, metric_bounds, over_seeds
 from pretrain.evaluation.store import RESULTS
-from pretrain.runs.evaluations import EVALUATIONS, basis_of, variant
+from pretrain.runs.evaluations import EVALUATIONS, basis_of
 from pretrain.runs.folder import IDENTITY, SETTINGS, read_record
 from pretrain.runs.metrics import METRICS
-from pretrain.runs.rows import Row, read_rows
+from pretrain.runs.rows import Row
 
 from .curves import Curve, joined, read_curves
+from .history import History, Key, history_of, read_results, version_of
 from .names import names_of
-
-Key = tuple[str, int | None, str]  # a task, a length, and a decoder with any ablation
 
 
 class RunResults(NamedTuple):
     name: str
     settings: dict[str, Any]  # empty for a model that is no run
     curves: dict[str, Curve]
-    history: dict[int, dict[Key, Row]]  # by step, in order
+    history: History
     folder: Path | None = None
     last_step: int = 0  # that it has trained
     validated_on: int | None = None  # sequences
+    evaluations: tuple[Path, ...] = ()  # those of its folders that were named beside it
 
     @property
     def seed(self) -> int | None:
@@ -51,6 +52,24 @@ class RunResults(NamedTuple):
     def step(self) -> int | None:
         """The one that was evaluated."""
         return next((row.get("step") for row in self.results.values()), None)
+
+    @property
+    def end(self) -> int:
+        """The step at which it is finished, or 0 if that is not known."""
+        stated = (row.get("train_steps", 0) for row in self.results.values())
+        return self.settings.get("train.steps") or max(stated, default=0)
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether its scores are of a step before its end."""
+        return self.step is not None and self.step < self.end
+
+    def is_as_far_as(self, other: "RunResults") -> bool:
+        """Whether their scores are of one step, or else both of finished models."""
+        if self.step == other.step:
+            return True
+        are_known = None in (self.step, other.step) or bool(self.end and other.end)
+        return are_known and not (self.is_stale or other.is_stale)
 
     def is_another_seed_of(self, other: "RunResults") -> bool:
         """The same seed twice is a comparison, such as of layouts. So are two steps."""
@@ -78,9 +97,9 @@ class Group(NamedTuple):
         """Of the seeds that have this result. An old score is left out beside a corrected one."""
         found = (run.results.get(key) for run in self.runs)
         rows = [row for row in found if row and row["score"] is not None]
-        if any(row.get("corrected") for row in rows):
-            return [row for row in rows if "format_version" in row]
-        return rows
+        newest = max(map(version_of, rows), default=0)
+        bases = {basis_of(row) for row in rows if version_of(row) == newest}
+        return [row for row in rows if basis_of(row) in bases]
 
     def estimate(self, key: Key) -> Row:
         """The interval is over the samples, or over the seeds where that is wider."""
@@ -136,9 +155,8 @@ def load_groups(paths: Sequence[Path]) -> list[Group]:
     """Each path is a run, a sweep, or the folder of an evaluation."""
     folders = dict.fromkeys(folder.resolve() for path in paths for folder in _folders(path))
     by_settings: dict[str, list[RunResults]] = defaultdict(list)
-    for folder in folders:
-        run = _load_run(folder) if (folder / IDENTITY).exists() else _load_evaluation(folder)
-        key = ascii(sorted((run.settings | {"seed": 0}).items())) if run.settings else str(folder)
+    for run in _with_alike_parents(_load(list(folders))):
+        key = _experiment(run.settings) if run.settings else str(run.folder)
         while not all(map(run.is_another_seed_of, by_settings[key])):
             key += "+"
         by_settings[key].append(run)
@@ -193,7 +211,43 @@ def _label(runs: list[RunResults], groups: list[list[RunResults]]) -> str:
     return " & ".join(run.name for run in runs)
 
 
-def _load_run(folder: Path) -> RunResults:
+def _experiment(settings: dict[str, Any]) -> str:
+    """Equal for settings that differ only in their seed."""
+    return ascii(sorted((settings | {"seed": 0}).items()))
+
+
+def _load(folders: list[Path]) -> list[RunResults]:
+    """An evaluation of one of the runs is part of it. Only results that others hide stand alone."""
+    evaluations = {x: read_results(x / RESULTS) for x in folders if not (x / IDENTITY).exists()}
+    loaded = {x: _load_run(x, evaluations) for x in folders if x not in evaluations}
+    for folder, rows in evaluations.items():
+        runs = [run for run in loaded.values() if folder in run.evaluations]
+        shown = [x for run in runs for step in run.history.values() for x in step.values()]
+        hidden = [row for row in rows if row not in shown]
+        if hidden or not runs:
+            loaded[folder] = _load_evaluation(folder, hidden)
+    return [loaded[x] for x in folders if x in loaded]
+
+
+def _load_run(folder: Path, evaluations: dict[Path, list[Row]]) -> RunResults:
+    record, published = read_record(folder), read_results(folder / EVALUATIONS)
+    settings, stored = _read_settings(folder)
+    curves, last_step = read_curves(folder / METRICS, settings["train.steps"])
+    # A rewind changes the key, and an older result has none. A read-only run has no results.
+    own = {
+        path: rows
+        for path, rows in evaluations.items()
+        if rows and all(x.get("run") == record.key or x in published for x in rows)
+    }
+    history = history_of([*published, *itertools.chain(*own.values())], record.phases)
+    validated_on = stored.get("validation.sequences")
+    return RunResults(
+        folder.name, settings, curves, history, folder, last_step, validated_on, tuple(own)
+    )
+
+
+def _read_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those of a run that define the experiment, and all that it stores."""
     phases = read_record(folder).phases
     try:
         record = yaml.safe_load((folder / SETTINGS).read_bytes())
@@ -205,32 +259,42 @@ def _load_run(folder: Path) -> RunResults:
             (x.global_batch, x.seq_len, x.packing, x.sources, then.steps_before)
             for x, then in itertools.pairwise(phases)
         ]
-    if parent := settings["init_from"]:  # in a sweep, each seed may start from a run of its own
-        place, _, name = parent.rpartition("/")
-        parts = [x for x in name.split(",") if x != f"seed={settings['seed']}"]
-        settings["init_from"] = f"{place}/{','.join(parts)}".rstrip("/")
-    curves, last_step = read_curves(folder / METRICS, settings["train.steps"])
-    history = _history(folder / EVALUATIONS)
-    validated_on = flattened(record).get("validation.sequences")
-    return RunResults(folder.name, settings, curves, history, folder, last_step, validated_on)
+    return settings, flattened(record)
 
 
-def _load_evaluation(folder: Path) -> RunResults:
-    history = _history(folder / RESULTS)
-    model = next((row.get("model") for rows in history.values() for row in rows.values()), None)
+def _with_alike_parents(runs: list[RunResults]) -> list[RunResults]:
+    """In a sweep, each seed may start from a run of its own. Those get one name in `init_from`."""
+    origins = [x.folder and x.settings and _origin(x.settings, (x.folder,)) for x in runs]
+    names: dict[object, str] = {}
+    for run, origin in zip(runs, origins, strict=True):
+        if origin:
+            names[origin] = max(names.get(origin, ""), _parent_name(run.settings), key=len)
+    return [
+        run._replace(settings=run.settings | {"init_from": names[origin]}) if origin else run
+        for run, origin in zip(runs, origins, strict=True)
+    ]
+
+
+def _origin(settings: dict[str, Any], children: tuple[Path, ...]) -> str | None:
+    """What a run started from, but for the seed. Names tell less: a grown grid's have more keys."""
+    if not settings["init_from"]:
+        return None
+    stated = Path(settings["init_from"])
+    for parent in (stated, children[-1].parent / stated.name):  # the sweep may have moved
+        if parent not in children:
+            with contextlib.suppress(UserError, OSError):
+                its = _read_settings(parent)[0]
+                return _experiment(its | {"init_from": _origin(its, (*children, parent))})
+    return _parent_name(settings)
+
+
+def _parent_name(settings: dict[str, Any]) -> str:
+    place, _, name = settings["init_from"].rpartition("/")
+    parts = [x for x in name.split(",") if x != f"seed={settings['seed']}"]
+    return f"{place}/{','.join(parts)}".rstrip("/")
+
+
+def _load_evaluation(folder: Path, rows: list[Row]) -> RunResults:
+    model = next((row.get("model") for row in rows), None)
     name = f"{model} ({folder.name})" if model else folder.name
-    return RunResults(name, {}, {}, history, folder)
-
-
-def _history(path: Path) -> dict[int, dict[Key, Row]]:
-    """Of each task, the results that can be compared with the last one of its last step."""
-    rows = list(read_rows(path))
-    if not all({"task", "length", "decoder", "score", "low", "high"} <= row.keys() for row in rows):
-        raise UserError(f"{path} was not written by `pretrain eval`; check the path")
-    rows.sort(key=lambda row: row.get("step") or 0)
-    bases = {row["task"]: basis_of(row) for row in rows}
-    history: dict[int, dict[Key, Row]] = {}
-    for row in (row for row in rows if basis_of(row) == bases[row["task"]]):
-        key = (row["task"], row["length"], variant(row))
-        history.setdefault(row.get("step") or 0, {})[key] = row
-    return history
+    return RunResults(name, {}, {}, history_of(rows), folder)

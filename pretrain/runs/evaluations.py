@@ -26,4 +26,5 @@ def variant(result: Row) -> str:
 
 def basis_of(result: Row) -> str | None:
     """Equal for results of a run that can be compared. A corrected score and an old one cannot."""
-    return f"{result['basis']}-corrected" if result.get("corrected") else result.get("basis")
+    basis = f"{result['basis']}-corrected" if result.get("corrected") else result.get("basis")
+    return f"{basis}-{result['fewshot_seed']}" if "fewshot_seed" in result else basis

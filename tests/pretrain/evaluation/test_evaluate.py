@@ -10,11 +10,13 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 import torch
+from scipy import stats
 
 from data_prep import facts
 from pretrain.cli.main import main
 from pretrain.decoding import PCD
 from pretrain.evaluation import perplexity
+from pretrain.evaluation.corpus import documents, held_out
 from pretrain.evaluation.devices import run_parts
 from pretrain.evaluation.inside import look_inside
 from pretrain.runs.rows import read_rows
@@ -51,6 +53,41 @@ def test_perplexity_is_of_the_same_targets_at_every_length(
         assert row["low"] < row["score"] < row["high"]
     assert [row["prompt_tokens"] for row in samples] == [32] * 3 + [300] * 3
     assert [row["answers"] for row in samples[:3]] == [row["answers"] for row in samples[3:]]
+
+
+def test_perplexity_is_of_held_out_text_and_its_interval_is_over_documents(saved, texts, tmp_path):
+    model, line = saved("nope"), ["--task=perplexity,perplexity:inside", "--lengths=32"]
+    books = [path.read_text() for path in sorted(texts.iterdir()) if path.stat().st_size > 999]
+    for name, text in zip(("train/a", "test/a", "test/b", "test/c"), books, strict=False):
+        (tmp_path / "books" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "books" / f"{name}.txt").write_text(text)
+    line += ["--samples=6"]
+    (result, _), samples = run(model, tmp_path / "all", *line, f"--corpus={tmp_path}/books")
+    assert [x["prompt"] + x["answers"][0] for x in samples[:6]] == [
+        text[n : n + 32] for n in (0, 32) for text in books[1:4]
+    ]
+    means = [(samples[n]["score"] + samples[n + 3]["score"]) / 2 for n in range(3)]
+    expected = map(math.exp, stats.ttest_1samp(means, 0).confidence_interval())
+    assert [result["low"], result["high"]] == pytest.approx(list(expected))
+
+    results, _ = run(model, tmp_path / "one", *line, f"--corpus={tmp_path}/books/test/a.txt")
+    assert [(x["samples"], x["documents"], x["low"]) for x in results] == [(6, 1, None)] * 2
+
+
+@pytest.mark.parametrize(
+    "layout",  # the files with a plus are scored
+    [
+        "train.jsonl +validation.jsonl test.jsonl README.md",
+        "train/0.jsonl +test/0.jsonl +test/1.jsonl README.md",
+        "train.jsonl +Dev.jsonl eval.jsonl",
+        "+a.jsonl +test.jsonl",
+    ],
+)
+def test_which_split_is_scored(tmp_path, layout):
+    for name in layout.split():
+        (path := tmp_path / name.removeprefix("+")).parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps({"text": name}))
+    assert list(documents([held_out(str(tmp_path))])) == [x for x in layout.split() if "+" in x]
 
 
 def test_likelihood_salience_and_generation_with_and_without_pcd(saved, tmp_path):

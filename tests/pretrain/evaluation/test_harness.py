@@ -11,8 +11,11 @@ from lm_eval.models.huggingface import HFLM
 from scipy import stats
 
 from pretrain.decoding import PCD
-from pretrain.evaluation import progress
-from pretrain.runs.rows import read_rows
+from pretrain.evaluation import harness, progress
+from pretrain.evaluation.store import read_settings
+from pretrain.report.runs import Group, load_groups
+from pretrain.runs.evaluations import basis_of
+from pretrain.runs.rows import read_rows, replace_rows
 from tests.pretrain.decoding.tiny import build, byte_tokenizer
 from tests.pretrain.evaluation.test_evaluate import ids, run
 
@@ -98,6 +101,67 @@ def test_scores_are_the_harnesss_own_and_an_accuracy_has_wilsons_interval(saved,
     assert abs(score - 0.5) + 1.96 * error > 0.5  # its own interval would leave 0 to 1
     wilson = stats.binomtest(round(6 * score), 6).proportion_ci(method="wilson")
     assert [result[x] for x in ("score", "low", "high")] == pytest.approx([score, *wilson])
+
+
+def test_a_group_scores_as_the_stock_harness_does_by_default(
+    saved, task, tmp_path, monkeypatch, capsys
+):
+    """`sciq` is built in, and reads local rows here. It alone is indexed, which is quicker."""
+    monkeypatch.setattr(lm_eval.tasks.manager, "__file__", str(THEIRS / "sciq/manager.py"))
+    rows = [
+        {"q": f"{n} and {n}?", "a": "", "support": "", "question": f"{n}?"}
+        | {"correct_answer": chr(97 + n), **{f"distractor{x}": "xyz"[:x] for x in (1, 2, 3)}}
+        for n in range(6)
+    ]
+    _, include = task(rows, GENERATING | {"num_fewshot": 1})
+    files = dict.fromkeys(("train", "validation", "test"), f"{tmp_path}/rows.jsonl")
+    rolling = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "q"}
+    rolling |= {"task": "text", "test_split": "test", "num_fewshot": 0}
+    group = {"group": "all", "task": ["sciq", "mine", rolling], "num_fewshot": 2}
+    group |= {"dataset_path": "json", "dataset_kwargs": {"data_files": files}}
+    group |= {"aggregate_metric_list": [{"metric": "acc"}]}
+    (tmp_path / "all.yaml").write_text(json.dumps(group))
+    model = saved("llama")
+    results, samples = run(model, tmp_path / "out", "--task=lm-eval:all", include)
+    stock = lm_eval.simple_evaluate(
+        "hf", {"pretrained": model}, ["all"], device="cpu", bootstrap_iters=0,
+        task_manager=lm_eval.tasks.TaskManager(include_path=str(tmp_path)),
+    )  # fmt: skip
+    assert [(row["prompt"], row["output"]) for row in samples[:-1]] == [
+        (x["arguments"][0][0], "\n".join(map(str, x["filtered_resps"])))
+        for own in stock["samples"].values()
+        for x in own
+    ]
+    assert {row["task"]: row["score"] for row in results} == {
+        f"lm-eval:{name}/{key.removesuffix(',none')}": value
+        for name, values in stock["results"].items()
+        for key, value in values.items()
+        if key.endswith(",none") and "stderr" not in key
+    }
+    assert (len(results), len(samples)) == (7, 19)
+
+    for member, message in {"sciqq": "has no task sciqq", "all": "contains itself"}.items():
+        (tmp_path / "all.yaml").write_text(json.dumps({"group": "all", "task": [member]}))
+        run(model, tmp_path / "bad", "--task=lm-eval:all", include, status=2)
+        assert message in capsys.readouterr().err
+
+
+def test_examples_of_the_old_seed_are_drawn_again_and_never_mixed(
+    saved, task, tmp_path, monkeypatch
+):
+    options = task([{"q": f"Is {n} odd?", "label": n % 2} for n in range(6)], CHOOSING)
+    model, out = saved("llama"), tmp_path / "out"
+    with monkeypatch.context() as patch:
+        patch.setattr(harness, "_DEFAULT_SEED", 0)
+        (old,), old_samples = run(model, out, *options)
+    del old["fewshot_seed"]
+    for name, row in {"results.jsonl": old, "evaluation.json": read_settings(out)}.items():
+        replace_rows(out / name, [row | {"format_version": 2}])
+    (new,), samples = run(model, out, *options)
+    assert [x["prompt"] for x in samples[:-1]] != [x["prompt"] for x in old_samples[:-1]]
+    assert (new["fewshot_seed"], basis_of(new) == basis_of(old)) == (1234, False)
+    seeds = Group("", [x.runs[0] for x in load_groups([out / "version-2", out])])
+    assert seeds.rows((new["task"], None, "greedy")) == [new]
 
 
 def test_a_stop_loses_no_document_and_parts_share_a_task(saved, task, tmp_path, monkeypatch):

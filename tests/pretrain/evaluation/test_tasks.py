@@ -16,6 +16,7 @@ from data_prep import facts
 from pretrain.config.task_names import FACT_TASKS, PROMPT_TASKS
 from pretrain.evaluation import intervals, ruler_needles, scorers
 from pretrain.evaluation.problems import ImpossibleError, PromptBuilder
+from pretrain.evaluation.summary import gain_by_sample
 from pretrain.evaluation.tasks import build_task, with_room_to_answer
 from tests.pretrain.decoding.tiny import byte_tokenizer
 
@@ -246,6 +247,25 @@ def test_a_question_too_long_for_the_length_gives_way(files, tmp_path):
         len(PromptBuilder("qa_2", task, 512, byte_tokenizer(), False, 0).build(1).prompt.tokens)
         <= 480
     )
+
+
+def test_the_interval_over_documents_holds_the_truth():
+    """One long document gives half of the passages, and each document has a level of its own."""
+    generator, documents = random.Random(0), [0] * 16 + [1, 2, 3, 4] * 4
+    found = []
+    for _ in range(1000):
+        levels = [generator.gauss() for _ in range(5)]
+        values = [generator.gauss(levels[n], 0.5) for n in documents]
+        found.append(intervals.mean_by_document(values, documents))
+    assert 930 < sum(x.low < 0 < x.high for x in found) < 990
+    assert intervals.mean_by_document(values, range(32)) == pytest.approx(intervals.mean(values))
+
+
+def test_only_scores_that_can_tie_by_luck_leave_doubt_when_they_do():
+    pairs = [({"score": n / 1000, "document": n},) * 2 for n in range(3)]
+    for task in ("needle:likelihood", "a.py:A:likelihood", "inside", "perplexity"):
+        assert gain_by_sample(task, pairs) == (0, 0, 0)
+    assert gain_by_sample("needle", pairs).high == pytest.approx(63, abs=0.5)
 
 
 def test_seeds_that_agree_do_not_hide_the_samples_doubt():

@@ -2,7 +2,8 @@
 
 Version 1's has a tiny model twice, `plain` and `penalised`, the second with a repetition penalty in
 its generation_config.json, and an evaluation of each. Every output of `qa_1` has one of two
-alternative answers. Version 2's has an evaluation of `plain` that samples.
+alternative answers. Version 2's has an evaluation of `plain` that samples. Version 3's has one
+with perplexity on two documents.
 """
 
 import json
@@ -13,8 +14,9 @@ import pytest
 
 from pretrain.cli.main import main
 from pretrain.evaluation import upgrading
-from pretrain.report.runs import Group, RunResults, _history
-from pretrain.runs.rows import append_rows, read_rows
+from pretrain.report.history import history_of, read_results
+from pretrain.report.runs import Group, RunResults, load_groups
+from pretrain.runs.rows import read_rows, replace_rows
 from tests.pretrain.evaluation.test_evaluate import run
 
 NEEDLE = ("--task=needle", "--lengths=160", "--samples=3", "--include-path=tasks")
@@ -22,7 +24,7 @@ NEEDLE = ("--task=needle", "--lengths=160", "--samples=3", "--include-path=tasks
 
 @pytest.fixture(autouse=True)
 def stored(tmp_path, monkeypatch):
-    for version in (1, 2):
+    for version in (1, 2, 3):
         path = Path(__file__).parents[2] / "fixtures" / f"evaluations-{version}.tar.xz"
         with tarfile.open(path) as archive:
             archive.extractall(tmp_path, filter="data")
@@ -86,13 +88,13 @@ def test_a_refused_command_changes_nothing():
 def test_a_report_never_mixes_old_scores_with_corrected_ones():
     new = run("plain", "of-plain", *NEEDLE)[0]
     old = list(read_rows(Path("of-plain/version-1/results.jsonl")))
-    append_rows(Path("steps"), [*(x | {"step": 1} for x in old), *(x | {"step": 2} for x in new)])
-    steps = Group("", [RunResults("", {}, {}, _history(Path("steps")))])
+    rows = [*(x | {"step": 1} for x in old), *(x | {"step": 2} for x in new)]
+    steps = Group("", [RunResults("", {}, {}, history_of(rows))])
     assert list(steps.by_step(("qa_1", 160, "greedy"))) == [2]
     assert list(steps.by_step(("needle", 160, "greedy"))) == [1, 2]
 
     paths = (Path(x, "results.jsonl") for x in ("of-plain", "of-plain/version-1"))
-    seeds = Group("", [RunResults("", {}, {}, _history(path)) for path in paths])
+    seeds = Group("", [RunResults("", {}, {}, history_of(read_results(path))) for path in paths])
     found = [seeds.estimate((task, 160, "greedy")) for task in ("qa_1", "needle")]
     assert [(x["score"], x["seeds"]) for x in found] == [(100, 1), (0, 2)]
 
@@ -106,6 +108,31 @@ def test_a_report_never_mixes_old_scores_with_corrected_ones():
     )
 
 
+def test_version_3_goes_on_and_is_reported():
+    before = list(read_rows(Path("third/results.jsonl")))
+    (needle, perplexity), _ = run("plain", "third", *NEEDLE)
+    assert (needle["samples"], perplexity["samples"], perplexity["documents"]) == (3, 5, 2)
+    estimate = load_groups([Path("third")])[0].estimate(("perplexity", 32, "greedy"))
+    for name in ("score", "low", "high"):
+        assert estimate[name] == pytest.approx(before[1][name])
+
+
+def test_an_old_perplexity_loses_its_interval_and_is_made_again(capsys):
+    for name in ("evaluation.json", "samples.jsonl", "results.jsonl"):
+        rows = [{k: x[k] for k in x if "document" not in k} for x in read_rows(Path("third", name))]
+        replace_rows(Path("third", name), [x | {"format_version": 2} for x in rows])
+    before = contents("third")
+    estimate = load_groups([Path("third")])[0].estimate(("perplexity", 32, "greedy"))
+    assert (estimate["score"], estimate["low"]) == (rows[1]["score"], None)
+
+    line = ["--task=perplexity", "--lengths=32", "--samples=5", "--corpus=books"]
+    (needle, perplexity), _ = run("plain", "third", *line)
+    assert "perplexity must be run again" in capsys.readouterr().err
+    assert contents("third/version-2") == before
+    assert (needle["samples"], perplexity["documents"]) == (2, 2)
+    assert perplexity["score"] == pytest.approx(rows[1]["score"], rel=1e-4)
+
+
 def test_version_2_goes_on_only_with_its_own_settings(capsys):
     before = list(read_rows(Path("sampled/samples.jsonl")))
     (result,), samples = run("plain", "sampled", *NEEDLE, "--temperature=1", "--top-k=3")
@@ -115,6 +142,6 @@ def test_version_2_goes_on_only_with_its_own_settings(capsys):
     assert "with another top_k" in capsys.readouterr().err
 
     settings = Path("sampled/evaluation.json")
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"format_version": 3}))
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"format_version": 4}))
     run("plain", "sampled", *NEEDLE, "--temperature=1", "--top-k=3", status=2)
     assert "of a later release" in capsys.readouterr().err

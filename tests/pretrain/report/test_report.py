@@ -16,16 +16,22 @@ from scipy.stats import ttest_rel
 from data_prep.prepare import prepare
 from pretrain.cli.main import main
 from pretrain.config.run import essentials
+from pretrain.report.history import history_of, read_results
 from pretrain.report.names import names_of
 from pretrain.report.paired import Baseline, _plainness
 from pretrain.report.report import choose_baseline
+from pretrain.report.results import difference_text, score_text
 from pretrain.report.runs import Group, RunResults, load_groups
+from pretrain.runs.folder import read_record
 from pretrain.runs.loading import load_config
 from pretrain.runs.metrics import read_metrics
 from pretrain.runs.rows import read_rows, replace_rows
 from tests.pretrain.small_runs import in_layout, metrics_of, small_config
+from tests.pretrain.steering import Run
+from tests.ranks import on_ranks
 
 HOSTILE = "=1+1 <img src=x onerror=document.title='hacked'> $x^$ _a"
+KEY = ("perplexity", 320, "greedy")
 SCRIPT = "</span></div><script>document.title='hacked'</script> "
 
 
@@ -161,6 +167,110 @@ def test_differences_are_paired_by_seed_and_by_sample(sweep, tmp_path):
     group, other = load_groups(runs)
     assert Baseline(other).difference(group, key, key) is None
     assert Baseline(other).curve(group, "loss") is None
+
+
+def two_runs(sweep, folder):
+    """Copies of those whose evaluations are `0` and `2`."""
+    names = ("encoding=alibi+qdecay,seed=0", HOSTILE)
+    return [shutil.copytree(sweep / "sweep" / x, folder / f"r{n}") for n, x in enumerate(names)]
+
+
+def rewrite(path, **changes):
+    replace_rows(path, [row | changes for row in read_rows(path)])
+
+
+@pytest.mark.parametrize("kind", ["new", "of version 2", "never added to the run"])
+def test_an_evaluation_is_part_of_its_run_wherever_it_lies(sweep, tmp_path, kind):
+    runs = two_runs(sweep, tmp_path)
+    folders = [shutil.copytree(sweep / x, tmp_path / x) for x in "20"]
+    if kind == "of version 2":
+        for path in (*tmp_path.glob("*/results.jsonl"), *tmp_path.glob("*/evaluations.jsonl")):
+            rewrite(path, run=None, format_version=2)
+    elif kind != "new":
+        (runs[0] / "evaluations.jsonl").unlink()
+    group, other = groups = load_groups([*folders, *runs])
+    assert [x.runs[0].evaluations for x in groups] == [(folders[1],), (folders[0],)]
+    assert choose_baseline(groups, folders[0]) is other
+    found = Baseline(other).difference(group, KEY, KEY)
+    ours, theirs = (x.estimate(KEY)["score"] for x in groups)
+    assert found["score"] == pytest.approx(ours / theirs)
+    assert (found["paired_by"], found["low"] < found["high"]) == ("seed and sample", True)
+
+    group, other = load_groups([*runs, folders[1]])
+    assert difference_text(Baseline(other), group, KEY, [KEY]).endswith("(not by sample)")
+    assert len(load_groups([runs[0], folders[0]])) == 2  # which is of the other run
+    group, other = load_groups(folders)
+    assert Baseline(other).difference(group, KEY, KEY)["paired_by"] == "sample"
+
+
+def test_results_that_a_run_cannot_show_keep_a_row_of_their_own(sweep, tmp_path):
+    other = shutil.copytree(sweep / "0", tmp_path / "other")
+    rows = read_results(other / "results.jsonl")
+    replace_rows(other / "results.jsonl", [x | {"basis": "b"} for x in rows if x["task"] == KEY[0]])
+    run, rest = load_groups([two_runs(sweep, tmp_path)[0], sweep / "0", other])
+    assert run.rows(KEY)[0]["basis"] == "b" != rest.rows(KEY)[0]["basis"]
+    assert {key[0] for key in rest.runs[0].results} == {"perplexity"}
+
+
+def test_a_stale_score_shows_its_step_and_meets_no_other_step(sweep, tmp_path):
+    def cells(*paths):
+        first, second = load_groups(paths)
+        pairs = ((first, second), (second, first))
+        differences = [difference_text(Baseline(x), y, KEY, [KEY]) for x, y in pairs]
+        return "step 2" in score_text(first, KEY), [x[:1] for x in differences]
+
+    runs, folder = two_runs(sweep, tmp_path), shutil.copytree(sweep / "0", tmp_path / "0")
+    rewrite(runs[0] / "evaluations.jsonl", step=2)
+    rewrite(folder / "results.jsonl", step=2)
+    assert cells(*runs) == cells(folder, sweep / "2") == (True, ["", ""])
+    replace_rows(runs[0] / "metrics.jsonl", read_metrics(runs[0])[:2])  # it is still training
+    assert cells(*runs) == (True, ["", ""])
+    settings = runs[0] / "config.yaml"
+    before = settings.read_text()
+    settings.write_text(before.replace("  steps: 3\n", "  steps: 2\n"))  # a shorter run, finished
+    assert cells(*runs) == (False, ["×", "×"])
+    settings.write_text(before)
+    rewrite(runs[1] / "evaluations.jsonl", step=2)
+    assert cells(*runs) == (True, ["×", "×"])
+
+
+def add_a_source(folder, first, second):
+    keys = ("train.steps=2", "checkpoint.every=1", "data.allow_repeats=true")
+    run = Run(None, folder, *keys, f"data.sources.a.path={first}")
+    run.train("train.stop_after=1")
+    run.train(f"data.sources.b.path={second}", change=True)
+
+
+def test_perplexity_after_a_source_is_added_is_another_curve(sweep, data, tmp_path):
+    run = tmp_path / "run"
+    on_ranks(1, add_a_source, run, data, sweep / "data")
+    for step in (1, 2):
+        line = ["eval", str(run), "--task=perplexity", "--lengths=32", "--samples=2"]
+        assert main([*line, f"--step={step}", f"--out={tmp_path}/{step}"]) == 0
+    first, second = (
+        [x["answers"] for x in read_rows(tmp_path / n / "samples.jsonl")] for n in "12"
+    )
+    assert (first[0] == second[0], first[1] == second[1]) == (True, False)
+    assert list(load_groups([run])[0].runs[0].history) == [2]
+    rewrite(run / "evaluations.jsonl", basis="the first passage's", format_version=2)
+    assert list(load_groups([run])[0].runs[0].history) == [2]
+    rows = read_results(run / "evaluations.jsonl")
+    assert list(history_of(rows, read_record(run).phases[:1])) == [1, 2]
+
+
+def test_children_of_a_grown_grid_are_averaged(sweep, tmp_path):
+    """The grid had one cell at first, so seed 0's folder names no key."""
+    parents = {"run": 0, "encoding=alibi+qdecay,seed=1": 1, "other": 1}
+    for name, seed in parents.items():
+        for folder in (name, f"children/{name}"):
+            run = shutil.copytree(next(sweep.glob(f"sweep/*seed={seed}")), tmp_path / folder)
+        settings = run / "config.yaml"
+        parent = f"init_from: {tmp_path / name}"
+        settings.write_text(settings.read_text().replace("init_from: null", parent))
+    settings = tmp_path / "other/config.yaml"
+    settings.write_text(settings.read_text().replace("global_batch: 4", "global_batch: 8"))
+    found = [(x.name, len(x.runs)) for x in load_groups([tmp_path / "children"])]
+    assert found == [("from encoding=alibi+qdecay", 2), ("from other", 1)]
 
 
 def test_the_baselines_scale_is_the_one_that_is_off():

@@ -1,0 +1,55 @@
+"""Read stored results, and keep those that can be compared with each other."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pretrain.checkpoint.history import Phase
+from pretrain.errors import UserError
+from pretrain.runs.evaluations import basis_of, variant
+from pretrain.runs.metrics import TIME
+from pretrain.runs.rows import Row, read_rows
+
+Key = tuple[str, int | None, str]  # a task, a length, and a decoder with any ablation
+History = dict[int, dict[Key, Row]]  # by step, in order
+
+
+def read_results(path: Path) -> list[Row]:
+    """A result is the same row, whether it comes from its evaluation's folder or from its run's."""
+    rows = list(read_rows(path))
+    if not all({"task", "length", "decoder", "score", "low", "high"} <= row.keys() for row in rows):
+        raise UserError(f"{path} was not written by `pretrain eval`; check the path")
+    for row in rows:
+        row.pop(TIME, None)
+        if _is_old_perplexity(row):  # its interval took the passages of a document as independent
+            row |= {"low": None, "high": None}
+        is_tie = row["task"].endswith(":likelihood") and row.get("gain", {}).get("score") == 0
+        if is_tie and version_of(row) < 3:  # it has the interval for scores that tie by luck
+            row["gain"] |= {"low": 0, "high": 0}
+    return rows
+
+
+def history_of(rows: Sequence[Row], phases: Sequence[Phase] = ()) -> History:
+    """Of each task, the results that can be compared with the last one of its last step."""
+
+    def basis(row: Row) -> object:
+        if not _is_old_perplexity(row):
+            return basis_of(row), []
+        # Its basis may have missed a change of the run's sources.
+        begun = [x for x in phases if x.steps_before < (row.get("step") or 0)]
+        sources = [x.fingerprint for phase in begun[-1:] for x in phase.sources.values()]
+        return basis_of(row), sources
+
+    rows = sorted(rows, key=lambda row: row.get("step") or 0)
+    bases = {row["task"]: basis(row) for row in rows}
+    history: History = {}
+    for row in (row for row in rows if basis(row) == bases[row["task"]]):
+        history.setdefault(row.get("step") or 0, {})[row["task"], row["length"], variant(row)] = row
+    return history
+
+
+def version_of(row: Row) -> int:
+    return row.get("format_version", 1)
+
+
+def _is_old_perplexity(row: Row) -> bool:
+    return row["task"] == "perplexity" and version_of(row) < 3
