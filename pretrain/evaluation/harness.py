@@ -62,13 +62,13 @@ class Harness:
         for item in items:
             own = item if isinstance(item, dict) else {}
             name = str(own.get("group", own.get("task", item)))
-            if name in within:
-                raise UserError(f"lm-eval's group {name} contains itself; check its file")
             entry = self._manager.task_index.get(name)
             config = ((entry and entry.cfg) or {}) | (given or {}) | own
             yield name, config
             inside = sorted(entry.tags) if entry and not entry.cfg else config.get("task")
             if isinstance(inside, list):
+                if name in within:
+                    raise UserError(f"lm-eval's group {name} contains itself; check its file")
                 passed = {k: v for k, v in config.items() if k not in ("group", "task")}
                 yield from self._members(inside, passed, (*within, name))
 

@@ -96,7 +96,10 @@ def test_it_opens_on_the_comparison_and_has_no_empty_section(sweep, tmp_path, ca
         *("Inside attention", "Runs and speed"),
     ]
     names = {x["run"]: x["name"] for x in table(sweep / "report-files/names.csv")}
-    assert (names["never evaluated"], names[f"'{HOSTILE}"]) == ("rope", "rope+gape")
+    assert (names["never evaluated"], names[f"'{HOSTILE}"]) == (
+        "rope",
+        "rope+gape, length_scale=reach",
+    )
     line = ["report", f"{sweep}/sweep/never evaluated", f"--out={tmp_path}/one.html"]
     assert main(line) == 0
     assert sections(tmp_path / "one.html") == ["Summary", "Training", "Runs and speed"]
@@ -114,8 +117,10 @@ def test_it_opens_on_the_comparison_and_has_no_empty_section(sweep, tmp_path, ca
         {
             "seed=3": "rope",
             "model.encoding=rope+gape": "rope+gape",
-            "model.encoding=alibi+qdecay": "alibi+qdecay, length_scale=reach",
-            "model.encoding=alibi+qdecay model.length_scale=none": "alibi+qdecay",
+            "model.encoding=alibi+qdecay model.length_scale=reach": (
+                "alibi+qdecay, length_scale=reach"
+            ),
+            "model.encoding=alibi+qdecay": "alibi+qdecay",
             "model.encoding=p-rope train.lr=1": "p-rope, lr=1.0",
             "model.layer_encodings=[rope,nope]": "rope,nope",
         },
@@ -129,7 +134,8 @@ def test_it_opens_on_the_comparison_and_has_no_empty_section(sweep, tmp_path, ca
     ],
 )
 def test_runs_are_named_by_what_differs(names):
-    configs = (load_config("tiny", ["model.encoding=rope", *x.split()]) for x in names)
+    plain = ["model.encoding=rope", "model.length_scale=none"]
+    configs = (load_config("tiny", [*plain, *x.split()]) for x in names)
     assert names_of([essentials(x.record()) for x in configs]) == list(names.values())
 
 
