@@ -48,6 +48,8 @@ def _stated(settings: dict[str, Any]) -> dict[str, Any]:
     stated = settings | {_ENCODING: encoding_of(settings)}
     if stated["model.gape.span"] == stated["train.seq_len"]:
         stated["model.gape.span"] = None
+    if stated["model.length_scale"] == "auto":  # plain RoPE's, which is scored as the others are
+        stated["model.length_scale"] = "reach"
     return {k: v for k, v in stated.items() if k not in ("seed", "model.layer_encodings")}
 
 

@@ -96,10 +96,7 @@ def test_it_opens_on_the_comparison_and_has_no_empty_section(sweep, tmp_path, ca
         *("Inside attention", "Runs and speed"),
     ]
     names = {x["run"]: x["name"] for x in table(sweep / "report-files/names.csv")}
-    assert (names["never evaluated"], names[f"'{HOSTILE}"]) == (
-        "rope",
-        "rope+gape, length_scale=reach",
-    )
+    assert (names["never evaluated"], names[f"'{HOSTILE}"]) == ("rope", "rope+gape")
     line = ["report", f"{sweep}/sweep/never evaluated", f"--out={tmp_path}/one.html"]
     assert main(line) == 0
     assert sections(tmp_path / "one.html") == ["Summary", "Training", "Runs and speed"]
