@@ -14,6 +14,7 @@ from data_prep.errors import DataError
 FORMAT_VERSION = 2  # it adds answers; plain text is still written as version 1
 MANIFEST = "manifest.json"
 CHECKSUMS = "checksums"
+SOURCE_SETTINGS = "source_settings.json"  # what else a tokenizer's source said, for exports
 TOKENIZER_FOLDER = "tokenizer"
 SPLITS = ("train", "validation")
 
@@ -90,8 +91,9 @@ class Manifest:
         return files
 
     def fingerprint(self) -> str:
-        """It leaves out the checksums, so that a run can move to a copy that has them."""
+        """It leaves out what changes no token, so that a run can move to a copy that has it."""
         files = [*self.tokenizer.files, *self.indexes_and_shards()]
+        files = [x for x in files if x.name != f"{TOKENIZER_FOLDER}/{SOURCE_SETTINGS}"]
         listing = "".join(f"{file.sha256}  {file.name}\n" for file in files)
         return hashlib.sha256(listing.encode()).hexdigest()
 

@@ -11,7 +11,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from data_prep.atomic import atomic_file
 from data_prep.long_text import LONG_TEXT, encode_in_pieces, encode_with_offsets
-from data_prep.manifest import TOKENIZER_FOLDER, StoredFile, TokenizerInfo, token_dtype
+from data_prep.manifest import (
+    SOURCE_SETTINGS,
+    TOKENIZER_FOLDER,
+    StoredFile,
+    TokenizerInfo,
+    token_dtype,
+)
 from data_prep.model_files import ModelFiles
 
 CHAT_TEMPLATE = "chat_template.jinja"
@@ -31,6 +37,11 @@ class DocumentTokenizer:
         # SentencePiece takes `</s>` for ordinary text, but a chat template means the token by it.
         self.splits_in_plain_text = self.serves_chats = False
         self.roles = {role: token for role, token in special.items() if isinstance(token, str)}
+        # What its source says that changes no id, such as the padding side. Exports restore it.
+        self.source_settings: dict[str, Any] = {}
+        for name in ("padding", "truncation"):
+            if stated := getattr(backend, name):
+                self.source_settings[f"{name}_side"] = stated["direction"]
         backend.no_truncation()
         backend.no_padding()
         if getattr(backend.model, "dropout", None):  # it would make every run's ids differ
@@ -124,6 +135,8 @@ class DocumentTokenizer:
     def save(self, dataset: Path, chat_template: str = "") -> TokenizerInfo:
         (dataset / TOKENIZER_FOLDER).mkdir(exist_ok=True)
         files = self.files() | ({CHAT_TEMPLATE: chat_template} if chat_template else {})
+        if self.source_settings:
+            files[SOURCE_SETTINGS] = json.dumps(self.source_settings, indent=2, sort_keys=True)
         files = {f"{TOKENIZER_FOLDER}/{name}": content for name, content in files.items()}
         for name, content in files.items():
             with atomic_file(dataset / name, dataset.parent) as file:

@@ -4,7 +4,9 @@ The files are read here, since transformers 5 rebuilds a tokenizer from the clas
 names, and so replaces the pre-tokenizer that its tokenizer.json has.
 """
 
+import contextlib
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from data_prep.errors import DataError
+from data_prep.manifest import SOURCE_SETTINGS
 from data_prep.model_files import HubFiles, ModelFiles
 from data_prep.sentencepiece_model import converted, read_sentencepiece
 from data_prep.tokenizer import (
@@ -31,6 +34,15 @@ _JSON, _CONFIG, _SENTENCEPIECE = "tokenizer.json", "tokenizer_config.json", "tok
 _VOCABULARIES = ("vocab.json", "merges.txt", "vocab.txt", "spiece.model", "sentencepiece.bpe.model")
 _ROLES = tuple(f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+NO_LIMIT = 10**18  # transformers gives a tokenizer with no model_max_length one above this
+# Settings that are not carried on. The stored tokenizer.json has applied them, `files` writes
+# them anew, or they tell how and from where the source was loaded.
+_NOT_CARRIED = re.compile(
+    r"^(_|add_|added_|split_special|sp_model)|_(class|files?|path|dir)$|special_tokens"
+    r"|^(auto_map|backend|clean_up_tokenization_spaces|fix_mistral_regex|from_slow|init_inputs"
+    r"|is_local|legacy|local_files_only|max_length|merges|model_input_names|post_processor|token"
+    r"|tokenizer_padding|tokenizer_truncation|trim_offsets|trust_remote_code|vocab)$"
+)
 
 
 def load_tokenizer(name: str) -> DocumentTokenizer:
@@ -45,16 +57,44 @@ def load_tokenizer(name: str) -> DocumentTokenizer:
 def tokenizer_of(files: ModelFiles) -> DocumentTokenizer:
     path, settings = files.file(_JSON) or files.file(_SENTENCEPIECE), _settings(files)
     if path and (tokenizer := _load(path, settings or {})):
-        tokenizer.origin = files
-        if tokenizer.splits_in_plain_text:
-            template = (settings or {}).get("chat_template") or files.file(CHAT_TEMPLATE)
-            tokenizer.serves_chats |= bool(template)
-        return tokenizer
+        return _with_origin(tokenizer, files, settings or {})
     if settings is None:
         raise _unloadable(files.name, f"it has no {_JSON}, and no SentencePiece {_SENTENCEPIECE}")
     for name in _VOCABULARIES:  # transformers would take a failed download for no file
         files.file(name)
-    return _from_transformers(files)
+    return _with_origin(_from_transformers(files), files, settings)
+
+
+def _with_origin(
+    tokenizer: DocumentTokenizer, files: ModelFiles, settings: dict[str, Any]
+) -> DocumentTokenizer:
+    """Tell a tokenizer where it comes from, and all that is said there which changes no id."""
+    tokenizer.origin, carried = files, tokenizer.source_settings
+    if not isinstance(files, HubFiles):  # it may be a data set's copy
+        carried |= files.settings(SOURCE_SETTINGS) or {}
+    # transformers would give a new id to any other token that a config names.
+    added = [x.content for x in tokenizer.backend.get_added_tokens_decoder().values()]
+    for key, value in (tokenizer.roles | settings).items():
+        if value is None or key in tokenizer.special or _NOT_CARRIED.search(key):
+            continue
+        if key.endswith("_token"):
+            token = value.get("content") if isinstance(value, dict) else value
+            carried |= {key: token} if token in added else {}
+        elif key == "model_max_length":
+            is_limit = isinstance(value, int | float) and value < NO_LIMIT
+            carried |= {key: int(value)} if is_limit else {}
+        else:
+            carried[key] = value
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        if isinstance(tokens := settings.get(key), dict):
+            carried["extra_special_tokens"] = {k: x for k, x in tokens.items() if x in added}
+        elif isinstance(tokens, list):  # under the name that both 4.57 and 5 read
+            carried["additional_special_tokens"] = [x for x in map(_content, tokens) if x in added]
+    if path := files.file(CHAT_TEMPLATE):
+        with contextlib.suppress(OSError, UnicodeError):  # plain text must not depend on it
+            carried["chat_template"] = path.read_text(encoding="utf-8-sig")
+    tokenizer.serves_chats = tokenizer.splits_in_plain_text and bool(carried.get("chat_template"))
+    return tokenizer
 
 
 def is_hub_name(name: str) -> bool:
@@ -113,7 +153,6 @@ def _load_json(path: Path, settings: dict[str, Any]) -> DocumentTokenizer:
         raise _unloadable(str(path), str(error)) from None
     tokenizer = DocumentTokenizer(backend, _configure(backend, settings))
     if settings.get(SPLIT_IN_PLAIN_TEXT):
-        tokenizer.serves_chats = not backend.encode_special_tokens
         tokenizer.splits_in_plain_text = backend.encode_special_tokens = True
     if settings.get("add_bos_token") not in (None, bool(tokenizer.prefix_ids)):
         print(
@@ -181,9 +220,7 @@ def _from_transformers(files: ModelFiles) -> DocumentTokenizer:
     if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
         raise _unloadable(name, "it has no vocabulary")
     backend.encode_special_tokens = loaded.split_special_tokens
-    tokenizer = DocumentTokenizer(backend, loaded.special_tokens_map)
-    tokenizer.origin = files
-    return tokenizer
+    return DocumentTokenizer(backend, loaded.special_tokens_map)
 
 
 def _unloadable(name: str, reason: str) -> DataError:

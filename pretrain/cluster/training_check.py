@@ -16,7 +16,7 @@ from pretrain.model.from_config import architecture_from
 from pretrain.runs import lineage, resuming
 from pretrain.runs.rewinding import rewind_target
 from pretrain.training.notices import without_effect
-from pretrain.training.preflight import check_config, preflight
+from pretrain.training.preflight import check_config, export_obstacle, preflight
 
 from .parent import awaited_parent, tokenizer_name
 from .site import SiteProfile
@@ -40,6 +40,8 @@ def _check_without_inputs(
 ) -> None:
     """As much of `preflight` as can be done before the data, or the step of `init_from`, exists."""
     user, _ = check_config(config, for_gpu)
+    if obstacle := export_obstacle(config, user):
+        print(f"warning: {obstacle}.", file=sys.stderr)
     own = rewind_target(config, steering.rewind) or latest_checkpoint(config.run_dir)
     tokenizer = next((x.tokenizer for x in preparations.values()), None)
     tokenizer = tokenizer or load_tokenizer(tokenizer_name(config))

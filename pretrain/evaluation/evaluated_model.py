@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from transformers.utils import cached_file
 
+from data_prep.tokenizer import SPLIT_IN_PLAIN_TEXT
 from pretrain.checkpoint.finding import find_checkpoint
 from pretrain.checkpoint.format import MANIFEST
 from pretrain.config import Config
 from pretrain.config.evaluation import EvaluationConfig
 from pretrain.decoding.model_parts import describe, parts_named
 from pretrain.errors import UserError
+from pretrain.hf.export_tokenizer import end_of_turn_id
 from pretrain.hf.loading import load_model
 from pretrain.hf.rescaling import Rescaling
 from pretrain.runs.folder import IDENTITY, read_record
@@ -37,7 +39,7 @@ class EvaluatedModel(NamedTuple):
     @property
     def unpinned_version(self) -> str:
         """What evaluations of format version 1 have if they did not learn the commit."""
-        return _hub_version(self.name, None)
+        return _hub_version(self.name, None, ",".join(self.model.corrections).encode())
 
     def was_only_revision(self, since: Path) -> bool:
         """Whether the cache had this revision when that file was written, and has no other."""
@@ -69,6 +71,13 @@ def load_evaluated_model(
         str(checkpoint.path) if checkpoint else source, trust, step, dtype, rescaling
     )
     model.trims_last_layer = True  # only our models read this; it halves a two-layer one's work
+    if tokenizer.init_kwargs.get(SPLIT_IN_PLAIN_TEXT) and not tokenizer.chat_template:
+        tokenizer.split_special_tokens = True  # as `prepare` reads a text that spells out EOS
+    # These are part of its version, so that its scores never join those from before a correction.
+    corrections = list(model.corrections)
+    if checkpoint and end_of_turn_id(checkpoint) is not None:
+        corrections.append("end of turn")
+    marks = ",".join(corrections).encode()
     if settings.gate_floor is not None:
         if not (gates := parts_named("QDecay", model)):
             raise UserError(f"--gate-floor is for QDecay, and this is {describe(model)}")
@@ -77,13 +86,14 @@ def load_evaluated_model(
 
     if not is_folder:  # loading has pointed the cache's `main` at the commit that it took
         snapshot = Path(str(cached_file(source, "config.json", local_files_only=True))).parent
-        version = _hub_version(source, snapshot.name)
+        version = _hub_version(source, snapshot.name, marks)
         return EvaluatedModel(model, tokenizer, source, version, snapshot=snapshot)
     if checkpoint is None:
         kinds = (".safetensors", ".json", ".py", ".jinja", ".txt", ".model")
         files = sorted(x for x in path.glob("*") if x.suffix in kinds)
         listing = [(x.name, x.stat().st_size, x.stat().st_mtime_ns) for x in files]
-        return EvaluatedModel(model, tokenizer, path.resolve().name, _hash(ascii(listing).encode()))
+        version = _hash(ascii(listing).encode() + marks)
+        return EvaluatedModel(model, tokenizer, path.resolve().name, version)
     config, run_dir = (
         Config.model_validate(checkpoint.settings),
         checkpoint.path.resolve().parents[1],
@@ -92,7 +102,7 @@ def load_evaluated_model(
     in_run = (run_dir / IDENTITY).exists()
     return EvaluatedModel(
         model, tokenizer, run_dir.name if in_run else checkpoint.path.name,
-        _hash((checkpoint.path / MANIFEST).read_bytes()), run_dir if in_run else None,
+        _hash((checkpoint.path / MANIFEST).read_bytes() + marks), run_dir if in_run else None,
         checkpoint.step, config.train.seq_len,
         tuple(str(x.path) for x in sources if x.is_prepared), starts,
         run_key=key, train_steps=config.train.steps if in_run else None,
@@ -108,8 +118,8 @@ def _run_state(run_dir: Path) -> tuple[str | None, int]:
     return record.key, len(record.starts)
 
 
-def _hub_version(name: str, commit: str | None) -> str:
-    return _hash(ascii((name, commit)).encode())
+def _hub_version(name: str, commit: str | None, marks: bytes = b"") -> str:
+    return _hash(ascii((name, commit)).encode() + marks)
 
 
 def _hash(content: bytes) -> str:

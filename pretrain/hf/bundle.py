@@ -56,15 +56,20 @@ except ImportError:
 """
 
 
-def write_sources(folder: Path, user_classes: dict[str, str], user_sources: dict[str, str]) -> None:
-    """The user's own classes come by their names and their files' text, both by key."""
+def bundled_sources() -> dict[str, str]:
+    """The text of each of our modules that an export holds, by its name there."""
     sources = {}
     for module in _MODULES:
         spec = importlib.util.find_spec(module)
         assert spec is not None and spec.origin is not None
         text = Path(spec.origin).read_text(encoding="utf-8")
         sources[module.rpartition(".")[2]] = _PROJECT_IMPORT.sub("from .", text)
-    sources |= {f"user_{key}": text for key, text in user_sources.items()}
+    return sources
+
+
+def write_sources(folder: Path, user_classes: dict[str, str], user_sources: dict[str, str]) -> None:
+    """The user's own classes come by their names and their files' text, both by key."""
+    sources = bundled_sources() | {f"user_{key}": text for key, text in user_sources.items()}
 
     sources[_CONFIG] += _naming(module.rpartition(".")[2] for module in _ARCHITECTURE)
     sources[ENTRY] += f"\n{_PREFER_INSTALLED}" + _naming(x for x in sources if x != ENTRY)

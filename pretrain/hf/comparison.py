@@ -66,7 +66,7 @@ def compare_with_trainer(
         if not noise < 1:
             raise UserError(
                 f"{checkpoint.path} gives no usable logits in {config['dtype']}, so nothing was "
-                "written; choose a wider --dtype, or an earlier --step"
+                "written; give `pretrain export` a wider --dtype, or an earlier --step"
             )
         pruning = 10 * checkpoint.settings["attention"]["tolerance"]  # a stock model prunes nothing
         limit = max(FLOAT32_LIMIT, pruning, _ROUNDING_MARGIN * noise)
@@ -92,8 +92,13 @@ def _unscaled_part(probe: Probe, sizes: Architecture, config: dict[str, Any]) ->
 
 
 def _differs(checkpoint: Checkpoint, cause: str) -> UserError:
+    """`generate` and `eval` export too, so the advice names the command that has the flag."""
+    advice = (
+        "Your own classes may break a rule of docs/architecture.md, which `pretrain doctor` names"
+        if checkpoint.user_sources()
+        else "If the checkpoint is as the trainer left it, please report this"
+    )
     return UserError(
         f"the export of {checkpoint.path} differs from the trainer's model ({cause}), so nothing "
-        "was written. If the checkpoint is as the trainer left it, and any encoding of your own "
-        "follows docs/architecture.md, please report this; --skip-check exports it as it is"
+        f"was written. {advice}; `pretrain export --skip-check` writes it as it is"
     )

@@ -24,8 +24,8 @@ SIZE_KEYS = {  # ours: transformers'
     "norm_eps": "rms_norm_eps",
     "tie_embeddings": "tie_word_embeddings",
 }
-_KEYS = {x.name: x.name for x in dataclasses.fields(Architecture)} | SIZE_KEYS
-_KEYS["seed"] = "encoding_seed"
+OWN_KEYS = {x.name: x.name for x in dataclasses.fields(Architecture)} | SIZE_KEYS
+OWN_KEYS["seed"] = "encoding_seed"
 _DEFAULT = Architecture(
     vocab_size=257, layers=2, width=128, heads=4, kv_heads=4, head_size=32, mlp_width=384,
     norm_eps=1e-5, encoding="nope", encoding_options={}, seed=0,
@@ -33,7 +33,7 @@ _DEFAULT = Architecture(
 
 
 def config_keys(architecture: Architecture) -> dict[str, Any]:
-    return {_KEYS[name]: value for name, value in dataclasses.asdict(architecture).items()}
+    return {OWN_KEYS[name]: value for name, value in dataclasses.asdict(architecture).items()}
 
 
 class DecayConfig(PretrainedConfig):
@@ -64,7 +64,7 @@ class DecayConfig(PretrainedConfig):
         self.use_cache = use_cache
 
     def as_architecture(self) -> Architecture:
-        return Architecture(**{name: getattr(self, key) for name, key in _KEYS.items()})
+        return Architecture(**{name: getattr(self, key) for name, key in OWN_KEYS.items()})
 
     # transformers reads these two to make a cache whose layers keep only their windows.
     @property

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from data_prep.manifest import SOURCE_SETTINGS
 from pretrain.checkpoint.finding import checkpoint_path
 from pretrain.checkpoint.format import TOKENIZER, USER_FILES, Checkpoint
 from pretrain.checkpoint.writing import copy_tokenizer
@@ -20,7 +21,7 @@ from .averaging import check_mean, find_steps, read_mean
 from .bundle import write_sources
 from .comparison import Comparison, compare_with_trainer
 from .export_config import own_config, stock_config
-from .export_tokenizer import generation_config, has_qwen_tokenizer, tokenizer_config
+from .export_tokenizer import generation_config, has_qwen_tokenizer, token_ids, tokenizer_config
 from .model_card import model_card
 from .new_folder import check_vacant, new_folder
 from .origin import GENERATION_CONFIG, ORIGIN, Origin
@@ -70,16 +71,17 @@ def export(
     untrained = origin.dtype if checkpoint.step == 0 else None
     dtype = dtype or untrained or checkpoint.settings["train"]["dtype"]
     generation = generation_config(checkpoint)
-    tokens = {key: generation[key] for key in ("bos_token_id", "eos_token_id")}
     sizes = rescaling.of(checkpoint.architecture, checkpoint.path)
-    config = _config(checkpoint, sizes, origin) | tokens | {"dtype": dtype}
+    others = token_ids(generation, sizes.vocab_size) | origin.config
+    config = others | _config(checkpoint, sizes, origin) | {"dtype": dtype}
     tokenizer = tokenizer_config(checkpoint, context, _grown_context(checkpoint, config, origin))
     if context is not None:
         config["max_position_embeddings"] = context
 
     with new_folder(out) as folder:
         copy_tokenizer(checkpoint.path / TOKENIZER, folder)
-        (folder / ORIGIN).unlink(missing_ok=True)
+        for name in (ORIGIN, SOURCE_SETTINGS):
+            (folder / name).unlink(missing_ok=True)
         _write_json(folder / "tokenizer_config.json", tokenizer)
         _write_json(folder / "config.json", config)
         _write_json(folder / GENERATION_CONFIG, generation)

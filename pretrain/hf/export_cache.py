@@ -1,6 +1,7 @@
 """A run's `export-cache/`: the exports that `generate` and `eval` make for themselves."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -13,6 +14,7 @@ from pretrain.checkpoint.format import MANIFEST, Checkpoint, file_checksum
 from pretrain.errors import UserError
 from pretrain.runs.backlog import EXPORT_CACHE
 
+from .bundle import bundled_sources
 from .export import export
 from .new_folder import discard, new_folder
 
@@ -20,13 +22,23 @@ _CHECKSUMS = "checksums.json"
 
 
 def cache_folder(checkpoint: Checkpoint) -> Path | None:
-    """None outside a run. It is named after the manifest too, since a step may be written twice."""
+    """Where a step's export is cached; None outside a run.
+
+    The name depends on the manifest, since a step may be written twice, and on the code that
+    exports, so that an export with a fault that has since been mended is never used.
+    """
     path = checkpoint.path.resolve()
     run = path.parent.parent
     if path != checkpoint_path(run, checkpoint.step):
         return None
-    digest = hashlib.sha256((path / MANIFEST).read_bytes()).hexdigest()[:12]
+    digest = hashlib.sha256((path / MANIFEST).read_bytes() + _exporting_code()).hexdigest()[:12]
     return run / EXPORT_CACHE / f"{path.name}-{digest}"
+
+
+@functools.cache
+def _exporting_code() -> bytes:
+    own = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(b"".join(own) + "".join(bundled_sources().values()).encode()).digest()
 
 
 def cached_export(checkpoint: Checkpoint, trust_remote_code: bool) -> Path | None:

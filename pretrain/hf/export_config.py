@@ -71,7 +71,8 @@ def _family(sizes: Architecture, origin: Origin) -> str | None:
     if sizes.qk_norm:
         return "Qwen3"
     if not sizes.qkv_bias:
-        return "Llama" if llama_fits and origin.model_type != "mistral" else "Mistral"
+        is_mistral = origin.model_type in ("mistral", "ministral")
+        return "Llama" if llama_fits and not is_mistral else "Mistral"
     if origin.model_type == "qwen2":
         return "Qwen2"
     return "Llama" if llama_fits else None

@@ -1,6 +1,7 @@
 """Read a Hugging Face config.json as our `model` section, or refuse it by name."""
 
 import dataclasses
+import re
 from typing import Any
 
 import transformers
@@ -11,11 +12,19 @@ from pretrain.config.section import Invalid
 from pretrain.model.architecture import Architecture
 from pretrain.model.rope_scaling import RopeScaling
 
-from .configuration_decay import SIZE_KEYS, DecayConfig
+from .configuration_decay import OWN_KEYS, SIZE_KEYS, DecayConfig
 from .export_config import ROPE_KEYS
 from .modeling_decay import DecayForCausalLM
+from .origin import TOKEN_IDS
 
-_FAMILIES = {name.lower(): name for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")}
+_FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3")
+_IS_VERSION_4 = transformers.__version__.startswith("4.")
+_ORIGINAL_LENGTH = ROPE_KEYS["original_length"]
+# An export writes these keys anew, from the model that it holds.
+_REWRITTEN = re.compile(
+    r"^_|rope|rotary|window|layer_types|bias|position_embeddings|dtype|_version|_implementation"
+    r"|_(path|class)$|^(architectures|auto_map|model_type|hidden_act|attention_tolerance)$"
+)
 
 
 class UnsupportedError(Exception):
@@ -24,6 +33,9 @@ class UnsupportedError(Exception):
 
 def read_config(stored: dict[str, Any]) -> tuple[Any, Any]:
     """The installed class that runs the source, and its config. The source's code is never run."""
+    stored = with_readable_rope(stored)
+    if has_mistral_layer_types(stored):  # as AutoConfig does
+        stored = stored | {"model_type": "ministral"}
     model_class = _model_class(stored)
     # These choose kernels, which transformers may go and fetch.
     keys = {key: value for key, value in stored.items() if "_implementation" not in key}
@@ -41,6 +53,48 @@ def read_config(stored: dict[str, Any]) -> tuple[Any, Any]:
     return model_class, config
 
 
+def has_mistral_layer_types(stored: dict[str, Any]) -> bool:
+    """Whether it is a Mistral that transformers runs as Ministral, with a window by layer."""
+    return stored.get("model_type") == "mistral" and "layer_types" in stored
+
+
+def with_readable_rope(stored: dict[str, Any]) -> dict[str, Any]:
+    """A config.json whose RoPE the installed transformers reads as its writer meant it.
+
+    Version 5 writes `rope_parameters`, which version 4 would ignore. If there is nothing to
+    translate, the result is `stored` itself.
+    """
+    parts = [x for x in (stored, *stored.values()) if isinstance(x, dict)]
+    has_own_code = "AutoConfig" in (stored.get("auto_map") or ())
+    if not _IS_VERSION_4 or has_own_code or not any(x.get("rope_parameters") for x in parts):
+        return stored
+    rope = stored.get("rope_scaling") or stored.get("rope_parameters")
+    is_flat = isinstance(rope, dict) and not any(isinstance(x, dict) for x in rope.values())
+    older = _older_rope_keys(dict(rope or {}), stored) if is_flat else {}
+    if older and all(stored.get(key) == value for key, value in older.items()):
+        return stored
+    if not older or stored.get("model_type") not in _FAMILIES:
+        raise UnsupportedError(
+            f"its config.json has rope_parameters, which transformers {transformers.__version__} "
+            "ignores; install transformers 5"
+        )
+    return {key: value for key, value in stored.items() if key != "rope_parameters"} | older
+
+
+def _older_rope_keys(rope: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """Spell version 5's `rope_parameters` as the top-level keys that version 4 reads."""
+    keys = {x: rope.pop(x) for x in ("rope_theta", "partial_rotary_factor") if x in rope}
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind in ("yarn", "llama3", "longrope") and stored.get(_ORIGINAL_LENGTH):
+        rope[_ORIGINAL_LENGTH] = stored[_ORIGINAL_LENGTH]
+    if kind == "longrope" and (length := rope.get(_ORIGINAL_LENGTH)):
+        keys[_ORIGINAL_LENGTH] = length
+        if factor := rope.get("factor"):  # beside that key, version 4 derives its own
+            amplitude = RopeScaling("longrope", factor, original_length=length).amplitude()
+            rope["attention_factor"] = rope.get("attention_factor") or amplitude
+    return keys | {"rope_scaling": None if kind == "default" else rope}
+
+
 def _model_class(stored: dict[str, Any]) -> Any:
     kind = stored.get("model_type")
     if stored.get("quantization_config"):
@@ -55,7 +109,16 @@ def _model_class(stored: dict[str, Any]) -> Any:
         raise UnsupportedError(
             f"its auto_map names code of its own; remove that key if it is a plain {kind} model"
         )
-    return getattr(transformers, f"{_FAMILIES[kind]}ForCausalLM")
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[kind]]
+
+
+def other_settings(stored: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What a config.json says besides the architecture: of the model, and of how to generate."""
+    own = {*OWN_KEYS.values()}
+    rest = {k: v for k, v in stored.items() if not (v is None or k in own or _REWRITTEN.search(k))}
+    names = transformers.GenerationConfig().to_dict()
+    generation = {key: value for key, value in rest.items() if key in names}
+    return {k: v for k, v in rest.items() if k not in names or k in TOKEN_IDS}, generation
 
 
 def model_section(config: Any) -> ModelConfig:
@@ -77,7 +140,7 @@ def model_section(config: Any) -> ModelConfig:
             "rope": _rope(config),
             "qk_norm": config.model_type == "qwen3",
             "qkv_bias": config.model_type == "qwen2"
-            or (config.model_type != "mistral" and config.attention_bias),
+            or (config.model_type not in ("mistral", "ministral") and config.attention_bias),
         }
     try:
         known = {key: value for key, value in keys.items() if key in ModelConfig.model_fields}
@@ -113,11 +176,14 @@ def _layer_windows(config: Any) -> list[int]:
 
 
 def _rope(config: Any) -> dict[str, Any]:
-    given = getattr(config, "rope_parameters", None) or {  # the first is transformers 5's
-        "rope_theta": config.rope_theta,
-        "partial_rotary_factor": getattr(config, "partial_rotary_factor", None),
-        **(getattr(config, "rope_scaling", None) or {}),  # Mistral's has none
-    }
+    if _IS_VERSION_4:
+        given = {
+            "rope_theta": config.rope_theta,
+            "partial_rotary_factor": getattr(config, "partial_rotary_factor", None),
+            **(getattr(config, "rope_scaling", None) or {}),  # Mistral's has none
+        }
+    else:
+        given = config.rope_parameters
     given = {key: value for key, value in given.items() if value is not None}
     kind = given.get("rope_type", given.get("type", "default"))
     if given.get("partial_rotary_factor", 1) != 1:
@@ -139,7 +205,12 @@ def _rope(config: Any) -> dict[str, Any]:
             "its 'longrope' scaling changes from short_factor to long_factor with the input's "
             "length; in a copy, set both to the one that you want"
         )
-    length = given.setdefault(ROPE_KEYS["original_length"], config.max_position_embeddings)
+    # A top-level length comes first. Version 4 reads it only for LongRoPE, and derives the factor.
+    if (outer := getattr(config, _ORIGINAL_LENGTH, None)) and not _IS_VERSION_4:
+        given[_ORIGINAL_LENGTH] = outer
+    elif outer and kind == "longrope":
+        given |= {_ORIGINAL_LENGTH: outer, "factor": config.max_position_embeddings / outer}
+    length = given.setdefault(_ORIGINAL_LENGTH, config.max_position_embeddings)
     factor = given.setdefault("factor", config.max_position_embeddings / length)
     if kind == "yarn" and given.get("mscale") and given.get("mscale_all_dim"):
         growth = RopeScaling("yarn", factor).amplitude() - 1

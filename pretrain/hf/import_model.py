@@ -18,7 +18,7 @@ from pretrain.model.weights import is_gate
 from .comparison import FLOAT32_LIMIT
 from .configuration_decay import DecayConfig
 from .export_config import own_config
-from .import_config import UnsupportedError, model_section, read_config
+from .import_config import UnsupportedError, model_section, other_settings, read_config
 from .import_tokenizer import import_tokenizer
 from .modeling_decay import DecayForCausalLM
 from .new_folder import check_vacant, new_folder
@@ -55,10 +55,11 @@ def checked_architecture(name: str) -> Architecture:
 
 def _import(source: SourceModel, out: Path, hub_name: str | None) -> Architecture:
     model_class, config = read_config(source.config())
+    kept, generation = other_settings(source.config())
     settings = _settings(config)
     sizes = _architecture(settings, config.vocab_size)
     with tempfile.TemporaryDirectory() as scratch:
-        tokenizer = import_tokenizer(source, config, Path(scratch))
+        tokenizer = import_tokenizer(source, config, generation, Path(scratch))
         weights = source.weights()
         theirs = _streamed(model_class, config)
         names, probe = _compare(weights, theirs, sizes, tokenizer.vocab_size)
@@ -68,6 +69,7 @@ def _import(source: SourceModel, out: Path, hub_name: str | None) -> Architectur
             model_type=config.model_type,
             context=0 if isinstance(config, DecayConfig) else config.max_position_embeddings,
             dtype=dtypes.pop() if len(dtypes) == 1 else "float32",
+            config=kept,
         ).save(tokenizer.folder)
         with new_folder(out) as folder:
             write_import(

@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 from transformers import AutoTokenizer
 
 from data_prep.manifest import TOKENIZER_FOLDER
-from data_prep.tokenizer_sources import tokenizer_of
+from data_prep.tokenizer_sources import NO_LIMIT, tokenizer_of
 
 from .import_config import UnsupportedError
 from .origin import GENERATION_CONFIG, TOKEN_IDS
 from .source_model import SourceModel
-
-_NO_LIMIT = 10**18  # transformers gives a tokenizer with no model_max_length one above this
 
 
 class ImportedTokenizer(NamedTuple):
@@ -23,7 +21,10 @@ class ImportedTokenizer(NamedTuple):
     eos_id: int
 
 
-def import_tokenizer(source: SourceModel, config: Any, parent: Path) -> ImportedTokenizer:
+def import_tokenizer(
+    source: SourceModel, config: Any, generation: dict[str, Any], parent: Path
+) -> ImportedTokenizer:
+    """`generation` has config.json's settings, for a source with no generation config."""
     files = source.files
     files.fetch_settings()
     tokenizer = tokenizer_of(files)
@@ -46,8 +47,10 @@ def import_tokenizer(source: SourceModel, config: Any, parent: Path) -> Imported
     # Those that only the tokenizer's class names are left out, since they would get new ids.
     added = [x.content for x in tokenizer.backend.get_added_tokens_decoder().values()]
     named = {role: x for role, x in theirs.special_tokens_map.items() if x in added}
-    settings = named | json.loads(path.read_bytes())
-    if theirs.model_max_length < _NO_LIMIT:
+    # The class may also choose the sides, and an export has another class.
+    sides = {key: getattr(theirs, key) for key in ("padding_side", "truncation_side")}
+    settings = named | sides | json.loads(path.read_bytes())
+    if theirs.model_max_length < NO_LIMIT:
         settings["model_max_length"] = int(theirs.model_max_length)
     if isinstance(template := theirs.chat_template, dict):
         settings["chat_template"] = [{"name": k, "template": v} for k, v in template.items()]
@@ -55,7 +58,8 @@ def import_tokenizer(source: SourceModel, config: Any, parent: Path) -> Imported
         settings["chat_template"] = template
     path.write_text(json.dumps(settings, indent=2) + "\n")
 
-    generation = files.settings(GENERATION_CONFIG) or {x: getattr(config, x) for x in TOKEN_IDS}
+    generation = {x: getattr(config, x) for x in TOKEN_IDS} | generation
+    generation = files.settings(GENERATION_CONFIG) or generation
     # With this key, transformers would build the generation config again from config.json.
     generation.pop("_from_model_config", None)
     stated = {key: value for key, value in generation.items() if value is not None}

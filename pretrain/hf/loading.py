@@ -25,8 +25,15 @@ from pretrain.errors import UserError
 from .configuration_decay import DecayConfig
 from .export import export
 from .export_cache import cache_folder, cached_export
+from .import_config import (
+    UnsupportedError,
+    has_mistral_layer_types,
+    read_config,
+    with_readable_rope,
+)
 from .modeling_decay import DecayForCausalLM
 from .rescaling import Rescaling, rescaled_model
+from .strict_loading import load_whole
 
 _ADVICE = "give a run, an export or a Hugging Face name"
 
@@ -41,6 +48,7 @@ def load_model(
     """Return the model and its tokenizer. A run, a checkpoint or an import is exported first.
 
     Built-in encodings run on the installed code. A model's own code runs only if it is trusted.
+    The model's `corrections` name what release 0.1 would have loaded wrongly.
     """
     with as_hugging_face(source, trust_remote_code, step) as (folder, trained_length):
         try:
@@ -51,18 +59,24 @@ def load_model(
             )
             if is_ours and not (is_builtin or trust_remote_code):
                 raise _untrusted(source)
-            options = {"dtype": dtype or "auto", "use_safetensors": True}
+            options: dict[str, Any] = {"dtype": dtype or "auto", "use_safetensors": True}
             trust = {"trust_remote_code": trust_remote_code}
+            corrections = ["rope_parameters"] * (with_readable_rope(stored) is not stored)
             if rescaling and rescaling.changes(stored):
                 model = rescaled_model(folder, stored, source, rescaling, trained_length, options)
+                corrections += ["layer_types"] * has_mistral_layer_types(stored)
             elif is_builtin:
-                model = DecayForCausalLM.from_pretrained(folder, **options)
+                model = load_whole(DecayForCausalLM, folder, source, **options)
             else:
-                model = AutoModelForCausalLM.from_pretrained(folder, **options, **trust)
+                options |= {"config": read_config(stored)[1]} if corrections else {}
+                model = load_whole(AutoModelForCausalLM, folder, source, **options, **trust)
+            model.corrections = corrections
             # A stock model's type chooses its tokenizer's class, even if it now runs on our code.
             config = {"config": model.config} if is_ours else {}
             tokenizer = AutoTokenizer.from_pretrained(folder, **config, **trust)
             tokenizer = _as_written(tokenizer, folder)
+        except UnsupportedError as error:
+            raise UserError(f"cannot load {source}: {error}") from None
         except (OSError, ValueError, SafetensorError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise UserError(f"cannot load {source} ({cause}); {_ADVICE}") from None
@@ -116,7 +130,10 @@ def _as_written(tokenizer: Any, folder: str) -> Any:
     ours, theirs = (id_rules(x.to_str()) for x in (stored, tokenizer.backend_tokenizer))
     if all(ours[part] == theirs[part] for part in ("normalizer", "pre_tokenizer")):
         return tokenizer
-    kept = ("chat_template", "model_max_length", "split_special_tokens")
+    kept = (
+        "chat_template", "model_max_length", "split_special_tokens", "padding_side",
+        "truncation_side",
+    )  # fmt: skip
     settings = tokenizer.special_tokens_map | {name: getattr(tokenizer, name) for name in kept}
     stored.add_tokens([x for _, x in sorted(tokenizer.added_tokens_decoder.items())])
     written = PreTrainedTokenizerFast(tokenizer_object=stored, **settings)

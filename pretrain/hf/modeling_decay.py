@@ -31,8 +31,9 @@ from decay_attention.block import for_heads
 from decay_attention.decoding import decoding_step, needs_gradient
 from decay_attention.interface import attention
 from decay_attention.reference import reference_weights
+from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
 from pretrain.config.model_options import USER_KEYS
-from pretrain.model.architecture import AttentionParts
+from pretrain.model.architecture import Architecture, AttentionParts
 from pretrain.model.encoding import Encoded
 from pretrain.model.length_scale import blank
 from pretrain.model.local_mixing import mixed, remembered
@@ -54,6 +55,23 @@ def check_implementation(name: Any) -> None:
         )
 
 
+def _check_parts(sizes: Architecture, custom: dict[str, Any]) -> None:
+    """Refuse a config that names a class, or needs a section of options, which it lacks."""
+    for key in sizes.user_classes.keys() - custom.keys():
+        raise ValueError(f"{key}={getattr(sizes, key)!r} is neither built in nor this model's own")
+    parts = BUILTIN_ENCODINGS.get(sizes.encoding) if not sizes.layer_encodings else None
+    if parts and (absent := [x for x in parts.sections if x not in sizes.encoding_options]):
+        raise ValueError(
+            f"encoding={sizes.encoding!r} needs encoding_options[{absent[0]!r}]; give it the keys "
+            f"of model.{absent[0]} in a training config"
+        )
+
+
+def _is_filled(part: nn.Module | Tensor) -> bool:
+    """Whether transformers has loaded or initialised a module or a parameter."""
+    return getattr(part, "_is_hf_initialized", False)
+
+
 class DecayAttention(nn.Module):
     def __init__(self, config: DecayConfig, layer: int) -> None:
         super().__init__()
@@ -71,19 +89,32 @@ class DecayAttention(nn.Module):
         self.cutoff = sizes.layer_cutoff(layer)
 
     def new_parts(self) -> AttentionParts:
-        parts = self.config.as_architecture().build_parts(
-            self.layer, USER_CLASSES, self.q_proj.weight.dtype
-        )
+        sizes = self.config.as_architecture()
+        # `from_pretrained(encoding=...)` may have replaced a user's class by a built-in one.
+        custom = {key: cls for key, cls in USER_CLASSES.items() if key in sizes.user_classes}
+        _check_parts(sizes, custom)
+        parts = sizes.build_parts(self.layer, custom, self.q_proj.weight.dtype)
         for module in nn.ModuleList(x for x in parts if isinstance(x, nn.Module)).modules():
             for name, value in list(module.named_buffers(recurse=False)):
                 module.register_buffer(name, value, persistent=False)  # a constant, never stored
         return parts
 
-    def rebuild_constants(self) -> None:
-        """transformers 5 leaves the buffers that are not in the weights file uninitialised."""
-        for key, part in self.new_parts()._asdict().items():
+    @torch.no_grad()
+    def initialize_parts(self, unfilled: set[str]) -> None:
+        """Give the parts' buffers, and the parameters named, the values that training starts with.
+
+        transformers leaves both uninitialised if they are not in the weights file.
+        """
+        parts = self.new_parts()
+        for key, part in parts._asdict().items():
             for name, value in part.named_buffers(key) if isinstance(part, nn.Module) else ():
                 self.get_buffer(name).copy_(value)
+        for full_name, value in parts.named_parameters(self.layer):
+            if (name := full_name.partition(".self_attn.")[2]) in unfilled:
+                parameter = self.get_parameter(name)
+                if name.startswith(USER_KEYS):  # transformers 4 makes it in the model's dtype
+                    parameter.data = parameter.data.to(value.dtype)
+                parameter.copy_(value)
 
     def forward(
         self, x: Tensor, info: TokenInfo, cache: Any, with_weights: bool = False, last: int = 0
@@ -219,10 +250,18 @@ class DecayPreTrainedModel(PreTrainedModel):
         self._keep_in_fp32_modules_strict = set(USER_KEYS)
 
     def initialize_weights(self) -> None:
+        unfilled = {
+            module: {
+                name
+                for name, parameter in module.named_parameters()
+                if not (_is_filled(module) or _is_filled(parameter))
+            }
+            for module in self.modules()
+            if isinstance(module, DecayAttention)
+        }
         super().initialize_weights()
-        for module in self.modules():
-            if isinstance(module, DecayAttention):
-                module.rebuild_constants()
+        for module, names in unfilled.items():
+            module.initialize_parts(names)
 
 
 class DecayModel(DecayPreTrainedModel):
@@ -258,14 +297,20 @@ class DecayModel(DecayPreTrainedModel):
         cache = past_key_values if cache is None else cache
         if use_cache is None:
             use_cache = self.config.use_cache and not self.training
-        if self.training and self.gradient_checkpointing and torch.is_grad_enabled():
-            cache = None  # the recomputation would add every token a second time
-        elif cache is None and use_cache:
+        recomputes = self.training and self.gradient_checkpointing and torch.is_grad_enabled()
+        if cache is None and use_cache and not recomputes:
             cache = DynamicCache(config=self.config)
         if cache is not None:
             adopt(cache, self.windows)
             if not torch.compiler.is_compiling():
                 check_length(cache, cache_position)
+            if recomputes:  # the recomputation would add every token a second time
+                if not cache.layers[0].is_empty:
+                    raise ValueError(
+                        "gradient checkpointing cannot go on from a cache, such as prefix "
+                        "tuning's; call gradient_checkpointing_disable()"
+                    )
+                cache = None
         info = token_info(x, attention_mask, position_ids, cache)
 
         if output_hidden_states is None:
@@ -351,6 +396,8 @@ class DecayForCausalLM(DecayPreTrainedModel, GenerationMixin):
 
 
 class DecayForSequenceClassification(DecayPreTrainedModel):
+    accepts_loss_kwargs = False  # its loss is a batch's mean, so Trainer must average those
+
     def __init__(self, config: DecayConfig) -> None:
         super().__init__(config)
         self.num_labels = config.num_labels
@@ -398,6 +445,8 @@ class DecayForSequenceClassification(DecayPreTrainedModel):
 
 
 class DecayForTokenClassification(GenericForTokenClassification, DecayPreTrainedModel):
+    accepts_loss_kwargs = False
+
     def __init__(self, config: DecayConfig) -> None:
         # The generic one would call AutoModel, which asks again whether to trust this file.
         DecayPreTrainedModel.__init__(self, config)

@@ -4,7 +4,7 @@ It lies in the tokenizer's folder, which every run that starts from the import c
 """
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -15,11 +15,12 @@ TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 class Origin(BaseModel):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     hub_name: str | None = None  # never a path
     model_type: str | None = None
     context: int = 0
     dtype: str | None = None
+    config: dict[str, Any] = {}  # its config.json but for the architecture; not in version 1
 
     def save(self, tokenizer: Path) -> None:
         (tokenizer / ORIGIN).write_text(self.model_dump_json(indent=2) + "\n")

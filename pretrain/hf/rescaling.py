@@ -20,6 +20,8 @@ from .bundle import ENTRY
 from .configuration_decay import DecayConfig
 from .export_config import own_config
 from .import_model import checked_architecture
+from .origin import TOKEN_IDS
+from .strict_loading import load_whole
 
 
 class Rescaling(NamedTuple):
@@ -81,7 +83,7 @@ def rescaled_model(
             custom[key] = getattr(importlib.import_module(f"..user_{key}", entry), class_name)
     else:  # its weights have the names of ours
         config = DecayConfig.from_dict(own_config(checked_architecture(folder), tolerance=0))
-        for key in ("bos_token_id", "eos_token_id", "max_position_embeddings", "_commit_hash"):
+        for key in (*TOKEN_IDS, "max_position_embeddings", "_commit_hash"):
             setattr(config, key, stored.get(key, getattr(config, key, None)))
     config.trained_length = config.trained_length or known_length
     sizes = rescaling.of(config.as_architecture(), name)
@@ -91,7 +93,7 @@ def rescaled_model(
     if own and rescaling.rope_scaling and not _reads_rope(sizes, own):
         raise _no_rotation(name)
     with replaced(modeling_decay, "USER_CLASSES", custom):
-        return modeling_decay.DecayForCausalLM.from_pretrained(folder, config=config, **options)
+        return load_whole(modeling_decay.DecayForCausalLM, folder, name, config=config, **options)
 
 
 def _reads_rope(sizes: Architecture, custom: type[Encoding]) -> bool:

@@ -17,37 +17,54 @@ class TokenInfo(NamedTuple):
     positions: Tensor  # [batch, new tokens]
     mask: Tensor | None  # [batch, cached and new tokens], False on padding
     new_mask: Tensor | None  # its columns for the new tokens
-    doc_ids: Tensor | None  # [batch, new tokens], if documents are packed
-    in_document: Tensor | None  # with those: how many tokens of its document lie before each
+    doc_ids: Tensor | None = None  # [batch, new tokens], if documents are packed
+    starts: Tensor | None = None  # with those: the column where each token's document begins
+    in_document: Tensor | None = None  # and how many real tokens of its document lie before it
 
     def since_document_start(self, clock: Tensor) -> Tensor:
         """The new tokens' clock, from 0 where each document begins."""
-        if self.in_document is None:
+        if self.starts is None:
             return clock
-        starts = torch.arange(clock.shape[2], device=clock.device) - self.in_document
-        return clock - pad(clock, (1, 0)).gather(2, starts[:, None].expand_as(clock))
+        return clock - pad(clock, (1, 0)).gather(2, self.starts[:, None].expand_as(clock))
 
 
 def token_info(x: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Any) -> TokenInfo:
     """Values only choose between a quick way and a general one, so torch.compile needs none."""
     batch, tokens = x.shape[:2]
     cached = 0 if cache is None else cache.get_seq_length()  # a tensor, in a static cache
-    columns, doc_ids, in_document = torch.arange(tokens, device=x.device) + cached, None, None
+    columns = torch.arange(tokens, device=x.device) + cached
     on_host = not torch.compiler.is_compiling()
     if mask is not None:
         if on_host or cache is None or not cache.is_compileable:
             _check_mask(mask, batch, cached + tokens, cache is not None and cache.is_compileable)
         mask = None if on_host and mask.all() else mask.bool()
-    elif positions is not None and (cache is None or cache.layers[0].is_empty):
-        # As in a stock Llama: with no mask, positions that start again mark packed documents.
-        restarts = positions.diff(prepend=positions[:, :1] - 1) <= 0
-        if not on_host or restarts.any():
-            doc_ids = restarts.cumsum(-1).expand(batch, -1)
-            in_document = (columns - (columns * restarts).cummax(-1).values).expand(batch, -1)
+    new_mask = None if mask is None else mask[:, columns]
+    may_be_packed = positions is not None and tokens > 1
     if positions is None:
         positions = columns if mask is None else (mask.cumsum(-1)[:, columns] - 1).clamp(min=0)
-    new_mask = None if mask is None else mask[:, columns]
-    return TokenInfo(positions.expand(batch, tokens), mask, new_mask, doc_ids, in_document)
+    info = TokenInfo(positions.expand(batch, tokens), mask, new_mask)
+    is_first = cache is None or cache.layers[0].is_empty
+    if may_be_packed and (on_host or is_first):
+        packed = _with_documents(info)
+        if not on_host or packed.doc_ids.any():  # type: ignore[union-attr]
+            if not is_first:
+                raise ValueError(
+                    "position_ids that start again mark packed documents, which cannot follow a "
+                    "cache or a prefix; give each document a row of its own"
+                )
+            return packed
+    return info
+
+
+def _with_documents(info: TokenInfo) -> TokenInfo:
+    """A document begins at each real token whose position is not past the last real token's."""
+    positions = info.positions
+    real = torch.ones_like(positions).bool() if info.new_mask is None else info.new_mask
+    columns = torch.arange(positions.shape[1], device=positions.device)
+    previous = pad(columns.where(real, -1).cummax(-1).values[:, :-1], (1, 0), value=-1)
+    restarts = real & (previous >= 0) & (positions <= positions.gather(1, previous.clamp(min=0)))
+    starts, before = (columns * restarts).cummax(-1).values, real.cumsum(-1) - real.long()
+    return TokenInfo(*info[:3], restarts.cumsum(-1), starts, before - before.gather(1, starts))
 
 
 def _check_mask(mask: Any, batch: int, tokens: Any, static: bool) -> None:

@@ -44,7 +44,7 @@ def _narrowed(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if tensor.numel() and not torch.stack(tensor.aminmax()).to(dtype).isfinite().all():
         raise UserError(
             f"{name} has values that are not finite in {str(dtype).removeprefix('torch.')}; "
-            "choose a wider --dtype, or an earlier --step"
+            "give `pretrain export` a wider --dtype, or an earlier --step"
         )
     return tensor.to(dtype)
 

@@ -7,7 +7,7 @@ from pretrain.data.sources import validation_leak_notice
 from pretrain.runs.folder import RunRecord
 from pretrain.runs.resuming import too_late
 
-from .preflight import RunSpec
+from .preflight import RunSpec, export_obstacle
 from .schedule import learning_rate
 
 
@@ -41,6 +41,8 @@ def without_effect(spec: RunSpec) -> Iterator[str]:
         yield from too_late(spec.config, spec.resume)
     if spec.config.validation.sequences and (leak := validation_leak_notice(spec.sources)):
         yield leak
+    if obstacle := export_obstacle(spec.config, spec.user_code):
+        yield f"warning: {obstacle}."
     if spec.steering.change and not spec.resume:
         yield f"--change has no effect: {spec.config.run_dir} has no checkpoint, and starts anew."
     if spec.is_changed and spec.phase.steps_before >= spec.last_step:

@@ -84,10 +84,26 @@ def check_config(config: Config, for_gpu: bool | None = None) -> tuple[UserCode,
     sizes = architecture_from(config, 1)
     decays = try_parts(config, sizes, user.classes)
     check_sharding(config, sizes, user.classes)
+    if config.evaluation.every and (obstacle := export_obstacle(config, user)):
+        raise UserError(f"{obstacle}; or, to train it as it is, remove evaluation.every")
     if for_gpu and not torch.cuda.is_available():  # a login node cannot tell
         return user, config.attention.backend
     device = "cuda" if torch.cuda.is_available() and for_gpu is not False else "cpu"
     return user, attention_backend(config, sizes, decays, torch.device(device))
+
+
+def export_obstacle(config: Config, user: UserCode) -> str | None:
+    """Why no export of this model could pass its check, if a class of the user's is to blame."""
+    for key in user.classes:
+        from pretrain.hf.export_trial import NEEDED_TO_EXPORT, try_rules  # imports transformers
+
+        for _, text, remedy in try_rules(config, user, key, NEEDED_TO_EXPORT):
+            if remedy:
+                return (
+                    f"model.{key}: {text}, so this model can never be exported, evaluated or used "
+                    f"to generate. To mend it, {remedy}"
+                )
+    return None
 
 
 def attention_backend(

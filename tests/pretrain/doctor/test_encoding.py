@@ -4,8 +4,11 @@ import pytest
 
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
 from pretrain.doctor.checks import examine
+from pretrain.errors import UserError
 from pretrain.runs.loading import load_config
-from tests.pretrain.small_runs import USER_ENCODING, USER_MIXING
+from pretrain.training.notices import without_effect
+from pretrain.training.preflight import preflight
+from tests.pretrain.small_runs import USER_ENCODING, USER_MIXING, small_config
 from tests.test_docs import example
 
 TEMPLATE = """
@@ -22,6 +25,7 @@ class Mine(Encoding):
         super().__init__(site)
         self.weight = torch.nn.Parameter(torch.zeros(site.heads, site.width))
         self.seen = 0
+        self.register_buffer("steps", torch.ones(()))
 
     def forward(self, x, q, k, positions):
         gates = self.weight @ x.mT
@@ -82,6 +86,7 @@ def test_the_manuals_encoding_passes(tmp_path):
         ("gates[:, : q.shape[1]].exp()", {"tensor parallelism"}),
         ("z.softmax(1)", {"tensor parallelism"}),
         ("ones * len(Path(__file__).with_name('table').read_text())", {"export"}),
+        ("ones * self.steps.add_(int(self.training))", {"export"}),
     ],
 )
 def test_each_fault_is_named(tmp_path, rate, broken):
@@ -94,3 +99,22 @@ def test_each_fault_is_named(tmp_path, rate, broken):
 def test_state_and_chance_do_not_survive_caching(tmp_path, rate):
     (tmp_path / "mine.py").write_text(TEMPLATE.format(rate=rate))
     assert "caching" in failures(f"{tmp_path}/mine.py:Mine")
+
+
+@pytest.mark.parametrize(
+    ("rate", "is_exportable"),
+    [
+        ("z.softmax(1)", True),  # only tensor parallelism would suffer
+        ("z.cumsum(-1).sigmoid()", False),
+        ("ones * len(Path(__file__).with_name('table').read_text())", False),
+    ],
+)
+def test_training_says_at_once_what_can_never_be_exported(data, tmp_path, rate, is_exportable):
+    (tmp_path / "table").write_text("x")
+    (tmp_path / "mine.py").write_text(TEMPLATE.format(rate=rate))
+    keys = (data, tmp_path / "run", f"model.encoding={tmp_path}/mine.py:Mine")
+    notices = "".join(without_effect(preflight(small_config(*keys))))
+    assert ("can never be exported" not in notices) == is_exportable
+    if not is_exportable:
+        with pytest.raises(UserError, match=r"never be exported.*remove evaluation\.every"):
+            preflight(small_config(*keys, "evaluation.every=1"))

@@ -72,6 +72,17 @@ def check_other_uses(folder, model, tokens):
         transformers.AutoModel.from_config(config, trust_remote_code=True)
 
 
+def check_new_parts(folder):
+    options = {"sinks": True, "output_gate": True, "local_mixing": "conv", "encoding": "fox"}
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, trust_remote_code=True, dtype=torch.bfloat16, **options
+    )
+    for name, value in (
+        model.config.as_architecture().build_parts(1, {}, model.dtype).named_parameters(1)
+    ):
+        torch.testing.assert_close(model.get_parameter(name), value, atol=0, rtol=0)
+
+
 major, text, out, *folders = sys.argv[1:]
 assert transformers.__version__.startswith(major)
 torch.set_grad_enabled(False)
@@ -104,6 +115,8 @@ for folder in map(Path, folders):
     settings["cache_implementation"] = "static"
     assert torch.equal(beams, model.generate(tokens, **settings)), folder
 
+    if folder.name == "alibi":
+        check_new_parts(folder)
     if folder.name == "hybrid":
         check_other_uses(folder, model, tokens)
     if folder.name in ("rope+gape", "fox+qdecay", "tied", "user", "hybrid"):

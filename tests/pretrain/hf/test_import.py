@@ -23,6 +23,7 @@ SHORT = {"factor": 4.0, "original_max_position_embeddings": 32}
 FACTORS = {x: [1 + n / 4 for n in range(8)] for x in ("short_factor", "long_factor")}
 BANDS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 WINDOWS = {"use_sliding_window": True, "sliding_window": 16}
+KINDS = ["full_attention", "sliding_attention"]
 SOURCES = {
     "llama3": ("llama", {"rope_scaling": {"rope_type": "llama3", **SHORT, **BANDS}}),
     "linear": ("mistral", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
@@ -33,6 +34,7 @@ SOURCES = {
     "window": ("mistral", {"sliding_window": 16}),
     "nope layers": ("smollm3", {"no_rope_layer_interval": 2}),
     "windowed nope layers": ("smollm3", {"no_rope_layer_interval": 2, **WINDOWS}),
+    "mistral's layers": ("mistral", {"sliding_window": 16, "layer_types": KINDS}),
     "windowed layers": ("qwen2", {"max_window_layers": 1, **WINDOWS}),
 }
 
@@ -45,7 +47,7 @@ def saved(folder, kind, **changes):
         tokenizer.backend_tokenizer.model.save(str(folder))
         tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    return model
+    return AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
 
 
 def loss_of(model, config):

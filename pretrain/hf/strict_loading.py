@@ -1,0 +1,25 @@
+"""Call `from_pretrained`, and refuse a model that its files do not fill."""
+
+from typing import Any
+
+from pretrain.errors import UserError
+
+
+def load_whole(model_class: Any, folder: str, name: str, **options: Any) -> Any:
+    """transformers would only warn, and draw the other weights at random. `name` is the user's."""
+    model, report = model_class.from_pretrained(
+        folder, output_loading_info=True, ignore_mismatched_sizes=True, **options
+    )
+    misshapen = {x if isinstance(x, str) else x[0] for x in report["mismatched_keys"]}
+    absent = {*report["missing_keys"], *(key for key, x in model.named_parameters() if x.is_meta)}
+    if not (unfilled := sorted(absent | misshapen)):
+        return model
+    first, others = unfilled[0], len(unfilled) - 1
+    problem = f"{first} has another shape" if first in misshapen else f"{first} is missing"
+    problem += f", and {others:,} more are unfilled" if others else ""
+    if report["unexpected_keys"]:
+        problem += f"; {min(report['unexpected_keys'])} has no place in the model"
+    raise UserError(
+        f"the weights of {name} do not fit its config.json ({problem}); save the whole model "
+        "again with save_pretrained, outside any wrapper such as torch.compile's"
+    )
