@@ -28,7 +28,7 @@ from .cpu_dense import (
 
 fused_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
-_PAIRS_IN_CACHE = 1 << 19  # the backward pass writes out this many logits at a time
+_PAIRS_IN_CACHE = 1 << 18  # the backward pass writes out this many logits at a time
 
 
 class Tiles(NamedTuple):
@@ -184,16 +184,18 @@ def _rectangle_backward(
     dq = q.new_zeros(len(q), q.shape[2], q.shape[1] + 16)[..., :-16]
     dk, dv = k.new_empty(*k.shape[:2], wanted), v.new_empty(*v.shape[:2], v.shape[2] - 1)
     step = max(1, _PAIRS_IN_CACHE // q.shape[:2].numel())
+    # Reused, so that they stay in the cache and the allocator does not map them again and again.
+    weights, d_weights = q.new_empty(0), q.new_empty(0)
     for first in range(0, k.shape[1], step):
         keys = slice(first, first + step)
         # Scaled after the product, so that the logits round as they did in the forward pass.
-        exponents = k[:, keys].bmm(q.mT).mul_(LOG2_E)
+        torch.bmm(k[:, keys], q.mT, out=weights.resize_(0)).mul_(LOG2_E)
         # The cap is for huge logits, which rounding could still lift far above their row's lse.
-        weights = exponents.clamp_(LOWEST_EXPONENT, 0).exp2_()
+        weights.clamp_(LOWEST_EXPONENT, 0).exp2_()
         if hidden is not None:
             weights.mul_(~hidden.mT[:, keys])  # several times faster than masked_fill_
         dv[:, keys] = weights.bmm(d_out[..., :-1])
-        d_logits = weights.mul_(v[:, keys].bmm(d_out.mT))
+        d_logits = weights.mul_(torch.bmm(v[:, keys], d_out.mT, out=d_weights.resize_(0)))
         dk[:, keys] = d_logits.bmm(q[..., :wanted])
         dq += k[:, keys].mT.bmm(d_logits)
     return dq.mT, dk, dv
