@@ -83,6 +83,9 @@ def _with_origin(
         elif key == "model_max_length":
             is_limit = isinstance(value, int | float) and value < NO_LIMIT
             carried |= {key: int(value)} if is_limit else {}
+        elif key in ("padding_side", "truncation_side") and value not in ("left", "right"):
+            # transformers would refuse it too, but only in the export, after all the training.
+            raise DataError(f"{files.name}/{_CONFIG}: {key} is {value!r}; write left or right.")
         else:
             carried[key] = value
     for key in ("additional_special_tokens", "extra_special_tokens"):

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from data_prep.errors import DataError
 from data_prep.prepare import prepare
 from data_prep.tokenizer_sources import load_tokenizer
 from pretrain.checkpoint.finding import checkpoint_path
@@ -184,6 +185,9 @@ def test_settings_that_change_no_id_leave_a_data_sets_fingerprint(texts, tmp_pat
     edit(path / "tokenizer_config.json", padding_side="left", chat_template=TEMPLATE)
     after = prepare([texts], tmp_path / "after", tokenizer=path, workers=1)
     assert after.fingerprint == before.fingerprint
+    edit(path / "tokenizer_config.json", padding_side="Left")
+    with pytest.raises(DataError, match="padding_side is 'Left'; write left or right"):
+        load_tokenizer(str(path))
 
 
 def test_an_older_import_opens_and_older_codes_export_is_not_used(tmp_path, monkeypatch):
