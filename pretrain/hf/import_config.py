@@ -83,7 +83,8 @@ def with_readable_rope(stored: dict[str, Any]) -> dict[str, Any]:
 
 def _older_rope_keys(rope: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
     """Spell version 5's `rope_parameters` as the top-level keys that version 4 reads."""
-    keys = {x: rope.pop(x) for x in ("rope_theta", "partial_rotary_factor") if x in rope}
+    outer = ["rope_theta", "partial_rotary_factor"]
+    keys: dict[str, Any] = {x: rope.pop(x) for x in outer if x in rope}
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind in ("yarn", "llama3", "longrope") and stored.get(_ORIGINAL_LENGTH):
         rope[_ORIGINAL_LENGTH] = stored[_ORIGINAL_LENGTH]
