@@ -70,7 +70,7 @@ def gain_by_sample(task: str, pairs: Sequence[tuple[Row, Row]]) -> Estimate:
     gains = [x - y for x, y in zip(ours, theirs, strict=True)]
     if task.partition(":")[0] == "perplexity":
         # Before format version 3 no sample named its document, so all may be of one.
-        documents = [x.get("document", y.get("document", 0)) for x, y in pairs]
+        documents = [(y | x).get("document", 0) for x, y in pairs]
         return mean_by_document(gains, documents)
     if (mode := task.rpartition(":")[2]) in ("likelihood", "inside"):  # which never tie by luck
         return mean(gains).within(-100, 100)
