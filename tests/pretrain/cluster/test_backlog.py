@@ -107,6 +107,7 @@ def test_turning_it_off_lets_go_of_what_is_due(data, unbroken, tmp_path, capsys)
 )
 def test_bad_settings_are_refused_before_training(data, tmp_path, capsys, key, message):
     keys = [f"data.path={data}", f"run_dir={tmp_path}/run", "model.encoding=rope"]
+    keys += ["model.length_scale=none"]
     assert main(["train", "tiny", *keys, "evaluation.every=2", f"evaluation.{key}"]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
