@@ -1,8 +1,10 @@
-"""Checkpoints and exports of format version 2 still open. Never make this fixture anew.
+"""Checkpoints and exports of format versions 2 and 3 still open. Never make these fixtures anew.
 
-It has a hybrid with windows, sinks, an output gate and a length scale, stopped at step 3 of 6 on
-two tensor-parallel ranks; that step's export and evaluation; and the unbroken metrics. Its data
-set is that of version 1's fixture.
+Each has a run stopped before its last step, that step's export and evaluation, and the unbroken
+metrics. Their data set is that of version 1's fixture.
+
+2: a hybrid with windows, sinks, an output gate and a length scale, on two tensor-parallel ranks.
+3: fox+qdecay with kv_shift, a reach penalty that has begun and its cutoff, on a ring of two.
 """
 
 import tarfile
@@ -20,9 +22,9 @@ from tests.pretrain.small_runs import assert_same_curve, in_layout, metrics_of
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-@pytest.fixture(autouse=True)
-def stored(tmp_path, monkeypatch):
-    for version, folder in ((1, tmp_path / "old"), (2, tmp_path)):
+@pytest.fixture(autouse=True, params=[2, 3])
+def stored(request, tmp_path, monkeypatch):
+    for version, folder in ((1, tmp_path / "old"), (request.param, tmp_path)):
         with tarfile.open(FIXTURES / f"format-{version}.tar.xz") as archive:
             archive.extractall(folder, filter="data")
     monkeypatch.chdir(tmp_path)
@@ -30,6 +32,7 @@ def stored(tmp_path, monkeypatch):
 
 def test_the_run_resumes_in_another_layout():
     keys = ["run_dir=run", "data.path=old/data", "train.stop_after=", "parallel.tensor=1"]
+    keys += ["parallel.context=1"]
     (found,) = in_layout(metrics_of, [load_config("run/config.yaml", [*keys, "tracking.uri=off"])])
     assert_same_curve(found, list(read_rows(Path("unbroken.jsonl"))))
 
