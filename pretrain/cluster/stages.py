@@ -17,7 +17,7 @@ from pretrain.config.evaluation import EvaluationConfig
 from pretrain.config.steering import NO_STEERING, Steering
 from pretrain.data.downloads import staged_tasks
 from pretrain.errors import UserError
-from pretrain.evaluation.store import RESULTS
+from pretrain.evaluation.store import RESULTS, may_be_wrong
 from pretrain.runs.backlog import due_steps
 from pretrain.runs.evaluations import EVALUATIONS
 from pretrain.runs.folder import check_run_folder
@@ -174,7 +174,7 @@ def _evaluate(cells: list[Config], site: SiteProfile, step: int, trained: bool) 
         if (results := work.out / RESULTS) in lasts:
             continue
         done = trained and results.exists() and not (config.evaluation.every and due_steps(run))
-        done = done and results not in superseded
+        done = done and results not in superseded and not any(map(may_be_wrong, read_rows(results)))
         suffix = f"_{len(lasts) + 1}" if lasts else ""
         stages += scoring_stages(work, run, site, done, ("export",), suffix)
         lasts[results] = stages[-1]

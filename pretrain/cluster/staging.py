@@ -10,7 +10,7 @@ from data_prep.tokenizer_sources import is_hub_name
 from pretrain.config import Config
 from pretrain.config.evaluation import EvaluationConfig
 from pretrain.config.task_names import FILES
-from pretrain.data.downloads import Download
+from pretrain.data.downloads import Download, evaluation_download
 
 
 def downloads(config: Config) -> Iterator[Download]:
@@ -22,8 +22,11 @@ def downloads(config: Config) -> Iterator[Download]:
     if raw and not config.init_from and is_hub_name(config.data.tokenizer):
         yield Download("tokenizer", config.data.tokenizer, root)
     inputs = [name for source in raw for name in source.inputs]
-    for name in filter(remote.is_url, [*inputs, *config.evaluation.files().values()]):
-        yield Download("corpus", name, root, for_training=name in inputs)
+    for name in filter(remote.is_url, inputs):
+        yield Download("corpus", name, root, for_training=True)
+    for option, name in config.evaluation.files().items():
+        if remote.is_url(name):
+            yield evaluation_download(option, name, root)
 
 
 def resolve(config: Config, kind: str, name: str) -> str:
@@ -31,7 +34,8 @@ def resolve(config: Config, kind: str, name: str) -> str:
     download = Download(kind, name, config.staging_dir)
     if download.is_staged:
         return str(download.files)
-    local = is_path(name) if kind == "corpus" else not (name == "bytes" or is_hub_name(name))
+    is_from_hub = kind in ("model", "tokenizer")
+    local = not (name == "bytes" or is_hub_name(name)) if is_from_hub else is_path(name)
     return str(Path(os.path.expanduser(name)).absolute()) if local else name
 
 
@@ -39,7 +43,10 @@ def with_resolved_files(config: Config) -> EvaluationConfig:
     """The evaluation's settings for a job. A URL that no task reads loses its secrets."""
     settings = config.evaluation
     files = {x: remote.shown(name) for x in ("corpus", *FILES) if (name := getattr(settings, x))}
-    files |= {option: resolve(config, "corpus", x) for option, x in settings.files().items()}
+    for option, name in settings.files().items():
+        files[option] = resolve(
+            config, evaluation_download(option, name, config.staging_dir).kind, name
+        )
     return settings.model_copy(update=files)
 
 

@@ -23,7 +23,10 @@ from pretrain.config.evaluation import EvaluationConfig
 from pretrain.config.task_names import HARNESS
 from pretrain.errors import UserError
 
+from .held_out import held_out_files
+
 FORMAT_VERSION = 1
+_HELD_OUT = "held-out"
 _PIN = "pin.json"
 _TOKENIZER_FILES = [
     "config.json",
@@ -41,7 +44,7 @@ _PATTERNS = {
 
 
 class Download(NamedTuple):
-    kind: str  # corpus, tokenizer, model or lm-eval
+    kind: str  # corpus, held-out (a corpus's split to score), tokenizer, model or lm-eval
     name: str  # a URL, a Hugging Face name with an optional @revision, or a task
     root: Path
     for_training: bool = False  # if so, only a corpus's train split is fetched
@@ -79,6 +82,22 @@ class Download(NamedTuple):
             file.write(json.dumps(pin).encode())
 
 
+def evaluation_download(option: str, url: str, root: Path) -> Download:
+    """The download for one of an evaluation's files, such as `corpus` or `essays`.
+
+    A corpus to score gets a copy of its own, since training's has the train split. Only a URL of
+    a single file, which has no splits, shares a copy that is already staged.
+    """
+    shared, own = Download("corpus", url, root), Download(_HELD_OUT, url, root)
+    if option != "corpus":
+        return shared
+    if shared.is_staged and not own.is_staged:
+        names = [path.name.split("-", 2)[-1] for path in shared.files.glob("*")]
+        if names == [_file_name(shared.shown)]:
+            return shared
+    return own
+
+
 def staged_tasks(settings: EvaluationConfig, root: Path) -> dict[str, Path]:
     """The folders of the lm-eval tasks that `pretrain fetch` has staged, by task."""
     found = (Download(HARNESS, name, root) for name in settings.harness_tasks())
@@ -91,15 +110,16 @@ def fetch(download: Download) -> None:
         return
     target = download.files
     target.mkdir(parents=True, exist_ok=True)
-    get = _fetch_corpus if download.kind == "corpus" else _fetch_from_hub
+    get = _fetch_from_hub if download.kind in _PATTERNS else _fetch_corpus
     download.pin(get(download, target))
 
 
 def _fetch_corpus(download: Download, target: Path) -> str:
     files, wanted = find_files([download.name], for_training=download.for_training), set()
+    files = held_out_files(files) if download.kind == _HELD_OUT else files
     for number, file in enumerate(tqdm(files, "fetch", unit="file", disable=None)):
         version = hashlib.sha256(f"{file.size} {file.version}".encode()).hexdigest()[:8]
-        copy = target / f"{number:08d}-{version}-{PurePosixPath(unquote(file.name)).name[-100:]}"
+        copy = target / f"{number:08d}-{version}-{_file_name(file.name)}"
         wanted.add(copy)
         if not copy.exists():
             with atomic_path(copy) as draft:
@@ -109,6 +129,10 @@ def _fetch_corpus(download: Download, target: Path) -> str:
     listing = hashlib.sha256(ascii(sorted(path.name for path in wanted)).encode()).hexdigest()
     size = sum(path.stat().st_size for path in wanted)
     return f"{len(files):,} files, {size:,} bytes, listing {listing[:12]}"
+
+
+def _file_name(url: str) -> str:
+    return PurePosixPath(unquote(url)).name[-100:]
 
 
 def _fetch_from_hub(download: Download, target: Path) -> str:

@@ -1,8 +1,6 @@
 """The texts that tasks read: a corpus in any form, or a run's validation documents."""
 
 import itertools
-import re
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,30 +11,15 @@ from data_prep.errors import DataError
 from data_prep.inputs import InputFile, find_files
 from data_prep.manifest import MANIFEST
 from data_prep.readers import Bad, Chat, locate
-from data_prep.splits import other_splits
 from data_prep.tasks import plan_tasks, read_task
+from pretrain.data.held_out import held_out_files
 
-# Patterns for the name of the split to score, the best first. The last is any but a data card's.
-_HELD_OUT = ("(?<![a-z])(val|dev)", "test|eval|h[eo]ld", r"^(?!readme\.md$|dataset_infos\.json$)")
 Source = str | list[InputFile]  # an input as the user names it, or some of its files
 
 
 def held_out(source: str) -> Source:
     """Of a raw corpus with a `train` split and others, the files of validation, or else of test."""
-    if _is_prepared(source):
-        return source
-    files = find_files([source])
-    others = other_splits({file.name: file.size for file in files})
-    for pattern in _HELD_OUT:
-        if splits := [x for x in others if re.search(pattern, Path(x).name.lower())]:
-            shown = splits[0] + f" and {len(splits) - 1:,} more" * (len(splits) > 1)
-            print(
-                f"Perplexity is of {shown}. To score another split, give it as --corpus.",
-                file=sys.stderr,
-            )
-            names = {name for split in splits for name in others[split]}
-            return [file for file in files if file.name in names]
-    return source
+    return source if _is_prepared(source) else held_out_files(find_files([source]))
 
 
 def files_of(source: Source) -> list[InputFile]:

@@ -25,7 +25,7 @@ from pretrain.config.task_names import (
     parse_task,
     task_source,
 )
-from pretrain.data.downloads import Download, fetch, staged_tasks
+from pretrain.data.downloads import evaluation_download, fetch, staged_tasks
 from pretrain.decoding import decoder_named
 from pretrain.decoding.plain import check_set_once
 from pretrain.errors import StoppedError, UserError
@@ -202,7 +202,7 @@ def _numbered(cell: Cell | Benchmark, rows: Iterable[tuple[int, Row]]) -> list[R
 def _local(option: str, name: str) -> str:
     if not remote.is_url(name):
         return os.path.expanduser(name)
-    download = Download("corpus", name, Config().staging_dir)
+    download = evaluation_download(option, name, Config().staging_dir)
     try:
         fetch(download)
     except DataError as error:

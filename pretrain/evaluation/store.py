@@ -7,7 +7,7 @@ from typing import Any
 
 from data_prep.errors import explaining_full_disk
 from pretrain.config.evaluation import Sampling
-from pretrain.config.task_names import HARNESS, own_task
+from pretrain.config.task_names import HARNESS, PROMPT_TASKS, own_task
 from pretrain.errors import UserError
 from pretrain.runs.rows import Row, append_rows, read_rows, replace_rows
 
@@ -22,6 +22,17 @@ _NEWER_KEYS = (  # absent means None
 
 def key_of(row: Row) -> tuple[Any, ...]:
     return row["task"], row["length"], row["decoder"], row["index"]
+
+
+def version_of(result: Row) -> int:
+    return result.get("format_version", 1)
+
+
+def may_be_wrong(result: Row) -> bool:
+    """Version 1 erred in generated text, and version 2 in few-shot examples and in perplexity."""
+    if result["task"] == "perplexity" or result["task"].startswith(f"{HARNESS}:"):
+        return version_of(result) < 3
+    return result["task"] in PROMPT_TASKS and version_of(result) < 2
 
 
 def basis_key(name: str) -> str:

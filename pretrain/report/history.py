@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pretrain.checkpoint.history import Phase
 from pretrain.errors import UserError
+from pretrain.evaluation.store import version_of
 from pretrain.runs.evaluations import basis_of, variant
 from pretrain.runs.metrics import TIME
 from pretrain.runs.rows import Row, read_rows
@@ -29,7 +30,10 @@ def read_results(path: Path) -> list[Row]:
 
 
 def history_of(rows: Sequence[Row], phases: Sequence[Phase] = ()) -> History:
-    """Of each task, the results that can be compared with the last one of its last step."""
+    """Of each task, the results that can be compared with the last one of its last step.
+
+    A result of an older format never hides one of a newer.
+    """
 
     def basis(row: Row) -> object:
         if not _is_old_perplexity(row):
@@ -39,16 +43,12 @@ def history_of(rows: Sequence[Row], phases: Sequence[Phase] = ()) -> History:
         sources = [x.fingerprint for phase in begun[-1:] for x in phase.sources.values()]
         return basis_of(row), sources
 
-    rows = sorted(rows, key=lambda row: row.get("step") or 0)
+    rows = sorted(rows, key=lambda row: (row.get("step") or 0, version_of(row)))
     bases = {row["task"]: basis(row) for row in rows}
     history: History = {}
     for row in (row for row in rows if basis(row) == bases[row["task"]]):
         history.setdefault(row.get("step") or 0, {})[row["task"], row["length"], variant(row)] = row
     return history
-
-
-def version_of(row: Row) -> int:
-    return row.get("format_version", 1)
 
 
 def _is_old_perplexity(row: Row) -> bool:

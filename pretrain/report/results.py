@@ -5,13 +5,14 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from pretrain.config.run import flattened
-from pretrain.config.task_names import HARNESS, PROMPT_TASKS
+from pretrain.config.task_names import HARNESS
 from pretrain.evaluation.formatting import number, with_interval
 from pretrain.evaluation.intervals import Estimate, over_seeds
+from pretrain.evaluation.store import may_be_wrong
 from pretrain.runs.rows import Row
 
 from .figures import Line, heat_maps, lines, tokens
-from .history import Key, version_of
+from .history import Key
 from .page import MISSING, Page
 from .paired import Baseline
 from .runs import Group, kind_of
@@ -147,7 +148,7 @@ def _task(
         page.note(f"Chance, the best guess that ignores the key, is {levels}.")
     if len({(row.get("basis"), row.get("fewshot_seed")) for row in every}) > 1:
         page.note("Take care: these were not all measured on the same text.")
-    if old := [x.name for x in groups if any(map(_may_be_wrong, _rows(x, keys)))]:
+    if old := [x.name for x in groups if any(map(may_be_wrong, _rows(x, keys)))]:
         page.note(
             f"Take care: the scores of {', '.join(old)} are from an earlier release, and may need "
             "correcting. Run that `pretrain eval` again: it redoes only what is wrong."
@@ -209,13 +210,6 @@ def _task(
 
 def _rows(group: Group, keys: list[Key]) -> list[Row]:
     return [row for run in group.runs for key in keys if (row := run.results.get(key))]
-
-
-def _may_be_wrong(row: Row) -> bool:
-    """Version 1 erred in generated text, and version 2 in few-shot examples and in perplexity."""
-    if kind_of(row["task"]) in (HARNESS, "perplexity"):
-        return version_of(row) < 3
-    return row["task"] in PROMPT_TASKS and version_of(row) < 2
 
 
 def _by_step(page: Page, groups: Sequence[Group], keys: list[Key], meaning: str) -> None:

@@ -14,14 +14,14 @@ from pretrain.config.run import essentials, flattened
 from pretrain.config.task_names import HARNESS, parse_task
 from pretrain.errors import UserError
 from pretrain.evaluation.intervals import Estimate, metric_bounds, over_seeds
-from pretrain.evaluation.store import RESULTS
+from pretrain.evaluation.store import RESULTS, version_of
 from pretrain.runs.evaluations import EVALUATIONS, basis_of
 from pretrain.runs.folder import IDENTITY, SETTINGS, read_record
 from pretrain.runs.metrics import METRICS
 from pretrain.runs.rows import Row
 
 from .curves import Curve, joined, read_curves
-from .history import History, Key, history_of, read_results, version_of
+from .history import History, Key, history_of, read_results
 from .names import names_of
 
 
@@ -63,6 +63,17 @@ class RunResults(NamedTuple):
     def is_stale(self) -> bool:
         """Whether its scores are of a step before its end."""
         return self.step is not None and self.step < self.end
+
+    def comparable_steps(self, key: Key) -> set[int]:
+        """The steps with this score. More samples of perplexity are other text, so not those."""
+        rows = {
+            x: y[key] for x, y in self.history.items() if y.get(key, {}).get("score") is not None
+        }
+        if key[0] != "perplexity":
+            return set(rows)
+        return {
+            x for x, row in rows.items() if row.get("samples") == rows[max(rows)].get("samples")
+        }
 
     def is_as_far_as(self, other: "RunResults") -> bool:
         """Whether their scores are of one step, or else both of finished models."""
@@ -115,14 +126,7 @@ class Group(NamedTuple):
 
     def by_step(self, key: Key) -> dict[int, Row]:
         """The estimates at the steps that all seeds with this result have."""
-        scored = (
-            {
-                step
-                for step, rows in run.history.items()
-                if rows.get(key, {}).get("score") is not None
-            }
-            for run in self.runs
-        )
+        scored = (run.comparable_steps(key) for run in self.runs)
         found = list(filter(None, scored))
         return {
             x: self._at(x).estimate(key) for x in sorted(set.intersection(*found) if found else ())

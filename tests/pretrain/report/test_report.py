@@ -261,6 +261,20 @@ def test_perplexity_after_a_source_is_added_is_another_curve(sweep, data, tmp_pa
     assert list(history_of(rows, read_record(run).phases[:1])) == [1, 2]
 
 
+def test_perplexity_on_another_number_of_samples_is_not_on_the_curve():
+    row = dict(zip(("task", "length", "decoder"), KEY, strict=True), score=9, low=8, high=10)
+    rows = [row | {"step": n, "samples": x} for n, x in enumerate((32, 8, 32), 1)]
+    assert list(Group("", [RunResults("", {}, {}, history_of(rows))]).by_step(KEY)) == [1, 3]
+
+
+def test_an_older_evaluation_never_hides_its_runs_corrected_score(sweep, tmp_path):
+    old = shutil.copytree(sweep / "0", tmp_path / "old")
+    rewrite(old / "results.jsonl", format_version=2, basis="old", score=1)
+    run, rest = load_groups([two_runs(sweep, tmp_path)[0], old])
+    assert run.rows(KEY)[0] in read_results(sweep / "0/results.jsonl")
+    assert rest.rows(KEY)[0]["score"] == 1
+
+
 def test_children_of_a_grown_grid_are_averaged(sweep, tmp_path):
     """The grid had one cell at first, so seed 0's folder names no key."""
     parents = {"run": 0, "encoding=alibi+qdecay,seed=1": 1, "other": 1}
