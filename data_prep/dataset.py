@@ -8,10 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from data_prep.index import Index, Row
-from data_prep.manifest import SPLITS, TOKENIZER_FOLDER, Answers, Manifest, StoredFile, token_dtype
-from data_prep.stored_files import StoredFiles
-from data_prep.writer import DATA_OFFSET, FLAG, member_bytes, sample_key
+from data_prep.shards.index import Index, Row
+from data_prep.shards.manifest import (
+    SPLITS,
+    TOKENIZER_FOLDER,
+    Answers,
+    Manifest,
+    StoredFile,
+    token_dtype,
+)
+from data_prep.shards.stored_files import StoredFiles
+from data_prep.shards.writer import DATA_OFFSET, FLAG, member_bytes, sample_key
 
 _Piece = tuple[int, int, int, int, int]  # a row's shard, offset and ordinal; a range of its tokens
 

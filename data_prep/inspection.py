@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 
 from data_prep.dataset import Dataset
 from data_prep.errors import DataError
-from data_prep.manifest import SPLITS, StoredFile
 from data_prep.pool import ProgressCallback, run_jobs, usable_cores
+from data_prep.shards.manifest import SPLITS, StoredFile
 
 LONG = (4096, 16_384, 65_536)
 

@@ -12,18 +12,18 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from data_prep.assembly import assemble, has_flags
 from data_prep.atomic import rename_into_place
-from data_prep.chat_template import ChatTemplate
 from data_prep.dataset import Dataset
 from data_prep.errors import DataError, explaining_full_disk
-from data_prep.inputs import InputFile, find_files
-from data_prep.manifest import MANIFEST, TOKENIZER_FOLDER, Manifest
 from data_prep.pool import run_jobs, usable_cores
-from data_prep.selection import Selection
-from data_prep.task_file import TASK_FILE_VERSION, TaskFile, run_task
-from data_prep.tasks import TokenizeTask, digest, plan_tasks
-from data_prep.tokenizer_sources import load_tokenizer
+from data_prep.preparation.assembly import assemble, has_flags
+from data_prep.preparation.selection import Selection
+from data_prep.preparation.task_file import TASK_FILE_VERSION, TaskFile, run_task
+from data_prep.preparation.tasks import TokenizeTask, digest, plan_tasks
+from data_prep.shards.manifest import MANIFEST, TOKENIZER_FOLDER, Manifest
+from data_prep.sources.inputs import InputFile, find_files
+from data_prep.tokenization.chat_template import ChatTemplate
+from data_prep.tokenization.loading import load_tokenizer
 
 _GONE = (errno.ENOENT, errno.ESTALE)
 _OVERTAKEN = (*_GONE, errno.ENOTEMPTY, errno.EEXIST)

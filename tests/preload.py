@@ -6,7 +6,7 @@ import importlib
 from pretrain.parallel.imports import importing_frameworks
 
 MODULES = (
-    *("pytest", "hypothesis", "tests.pretrain.small_runs", "decay_attention.cpu_backend"),
+    *("pytest", "hypothesis", "tests.pretrain.small_runs", "decay_attention.cpu.backend"),
     *("pretrain.training.train", "pretrain.training.loop", "pretrain.hf.loading"),
     # These come with the first model and the first engine.
     *("megatron.core.transformer.moe.experts", "deepspeed.module_inject.auto_ep_layer"),

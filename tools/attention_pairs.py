@@ -9,13 +9,14 @@ import torch
 import triton
 from torch import Tensor
 
-from decay_attention import choose_backend, triton_schedule_kernels, zigzag_split
+from decay_attention import choose_backend, zigzag_split
 from decay_attention.arguments import Inputs, causal_block, cutoff_of, scale_of, with_clock
 from decay_attention.backends import load_backend
 from decay_attention.block import Block, cut
-from decay_attention.triton_schedule import Schedule
-from decay_attention.triton_tuning import entry_name, table
-from decay_attention.zigzag import hop_tokens
+from decay_attention.context.zigzag import hop_tokens
+from decay_attention.triton import schedule_kernels as triton_schedule_kernels
+from decay_attention.triton.schedule import Schedule
+from decay_attention.triton.tuning import entry_name, table
 
 
 @torch.no_grad()

@@ -29,7 +29,7 @@ from huggingface_hub import hf_hub_download
 
 from data_prep.dataset import Dataset
 from data_prep.pool import usable_cores
-from data_prep.stored_files import StoredFiles
+from data_prep.shards.stored_files import StoredFiles
 
 BARE = """
 import json, pathlib, sys, time, tokenizers
@@ -99,7 +99,7 @@ def nanoseconds_a_token(path: Path, packing: str, is_verified: bool) -> float:
     with contextlib.ExitStack() as stack:
         if not is_verified:
             stack.enter_context(mock.patch.object(StoredFiles, "verify_blocks", lambda *_: None))
-            stack.enter_context(mock.patch("data_prep.stored_files.BLOCK", 1))
+            stack.enter_context(mock.patch("data_prep.shards.stored_files.BLOCK", 1))
         kind = PackedWindows if packing == "best_fit" else Windows
         windows, start = kind(Dataset(path), "train", 4096, seed=0), time.process_time()
         tokens = sum(len(windows.read(number).tokens) for number in range(500))

@@ -21,8 +21,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pretrain.decoding import PCD
 from pretrain.decoding.decoder import Decoder
-from pretrain.hf.configuration_decay import DecayConfig
-from pretrain.hf.modeling_decay import DecayForCausalLM
+from pretrain.hf.modeling.configuration_decay import DecayConfig
+from pretrain.hf.modeling.modeling_decay import DecayForCausalLM
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SIZES = (

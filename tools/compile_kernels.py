@@ -24,10 +24,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "kernels"))
-from decay_attention import backends, decoding_step, key_bounds, triton_backend
+from decay_attention import backends, decoding_step, key_bounds
 from decay_attention.arguments import Inputs, causal_block, with_clock
 from decay_attention.block import upstream_of
-from decay_attention.triton_tuning import Tuning
+from decay_attention.triton import backend as triton_backend
+from decay_attention.triton.tuning import Tuning
 
 # The most shared memory that one program may have, in KB. sm_80 is held to the limit of sm_86 and
 # sm_89 (its own is 163), because they share its settings.

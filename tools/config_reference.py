@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from pretrain.cluster.site import SiteProfile
 from pretrain.config import Config
 from pretrain.config.parsing import section_keys
 from pretrain.config.section import Section
+from pretrain.slurm.site import SiteProfile
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGES = {DOCS / "configuration.md": Config, DOCS / "slurm.md": SiteProfile}

@@ -23,7 +23,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
-from decay_attention import all_to_all, operators
+from decay_attention import operators
+from decay_attention.context import all_to_all
 
 _FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
 _COPIES = {"_to_copy", "copy_"}

@@ -5,7 +5,7 @@ import sysconfig
 from pathlib import Path
 
 from data_prep.prepare import prepare
-from data_prep.tokenizer import END_OF_TEXT, ByteTokenizer
+from data_prep.tokenization.tokenizer import END_OF_TEXT, ByteTokenizer
 
 
 def one_long_document(folder: Path, tokenizer: str = "bytes", size: int = 1 << 21) -> Path:

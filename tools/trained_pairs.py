@@ -13,8 +13,8 @@ from bench_attention import best_times, dense_sides
 from torch import Tensor
 
 from decay_attention import attention
-from pretrain.hf import modeling_decay
 from pretrain.hf.loading import load_model
+from pretrain.hf.modeling import modeling_decay
 
 
 def calls_of(model: Any, tokens: Tensor) -> list[tuple[dict[str, Any], Tensor]]:

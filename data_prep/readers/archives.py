@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from data_prep.folders import is_junk
+from data_prep.sources.folders import is_junk
 
 from . import records
 from .records import Bad, BadFileError, Chat, InputStream, Record, over_limit

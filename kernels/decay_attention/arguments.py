@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .block import Block, Keys, Queries, is_learned, working_dtype
-from .zigzag import zigzag_cumsum, zigzag_positions
+from .context.zigzag import zigzag_cumsum, zigzag_positions
 
 _AUTOCAST_DTYPES = {torch.float16, torch.bfloat16, torch.float32}
 _WIDEST_WINDOW = 2**31 - 1  # kernels take it in 32 bits, as they do lengths

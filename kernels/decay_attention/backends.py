@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from .block import Backend
+from .cpu.backend import __name__ as _cpu_module
 
 BACKENDS = ("auto", "reference", "cpu", "triton", "flash")
 LARGEST_GPU_HEAD = 256
+# Imported by name, so that triton and flash-attn stay optional and exports can leave them out.
+_OPTIONAL = {"triton": ".triton.backend", "flash": ".stock.flash", "varlen": ".stock.varlen"}
 _HALF = (torch.float16, torch.bfloat16)
 
 
@@ -56,8 +59,8 @@ def choose_backend(
 
 
 def load_backend(name: str) -> Backend:
-    # By name, so that triton and flash-attn stay optional and exported models can leave them out.
-    return cast(Backend, importlib.import_module(f".{name}_backend", __package__))
+    module = _cpu_module if name == "cpu" else _OPTIONAL[name]
+    return cast(Backend, importlib.import_module(module, __package__))
 
 
 def architecture(device: torch.device) -> int:

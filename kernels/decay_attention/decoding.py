@@ -115,7 +115,7 @@ def _step(
         block = _filled(block, length)
     with without_autocast(q.device):
         if backend == "triton":  # by name, so that triton stays optional
-            kernel = importlib.import_module(".triton_decoding", __package__)
+            kernel = importlib.import_module(".triton.decoding", __package__)
             out, lse, keys_read = kernel.one_query_attention(block, bounds, length)
         else:
             out, lse, keys_read = one_query_attention(block, bounds if on_host else None)

@@ -23,9 +23,9 @@ from .arguments import (
 )
 from .backends import choose_backend
 from .block import Block, Partial, add_sinks, block_reach, key_norms
-from .boundaries import Boundaries
+from .context.boundaries import Boundaries
+from .context.method_table import METHODS, ONE_DEVICE, check_method
 from .method import Attended
-from .method_table import METHODS, ONE_DEVICE, check_method
 from .one_query import one_query_attention
 from .operators import forward_operator, with_kept_forward
 from .reference import reference_attention

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .block import Block, cut, norms, working_dtype
-from .cpu_tiles import fused_forward
+from .cpu.tiles import fused_forward
 
 NEAR = 1024  # keys that every head reads
 GRAIN = 128  # beyond those, a head reads or skips this many together

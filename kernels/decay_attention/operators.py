@@ -31,9 +31,9 @@ from .block import (
     upstream_of,
     working_dtype,
 )
-from .boundaries import Boundaries
+from .context.boundaries import Boundaries
+from .context.method_table import METHODS, ONE_DEVICE
 from .method import NAMESPACE, Attended, Documents, Method
-from .method_table import METHODS, ONE_DEVICE
 
 _TENSORS = 11  # `forward` takes this many first
 _DIFFERENTIABLE = (0, 1, 2, 3, 4, 5, 8)  # q, k, v, rate, exposure, clock and sinks

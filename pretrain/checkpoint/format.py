@@ -24,7 +24,7 @@ from pretrain.config.model_options import USER_KEYS
 from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
 
-from .history import Phase, Positions
+from .phases import Phase, Positions
 from .pieces import Piece, StoredPiece, join_pieces, list_pieces
 from .upgrading import implied_fields, upgraded_architecture
 
@@ -52,7 +52,7 @@ class Probe(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Description:
+class CheckpointMetadata:
     """What a manifest says, beside its list of files."""
 
     architecture: Architecture
@@ -74,7 +74,7 @@ class Description:
         return {_STORED_AS.get(key, key): x for key, x in dataclasses.asdict(self).items()}
 
 
-class Checkpoint(Description):
+class Checkpoint(CheckpointMetadata):
     """Opening checks the sizes and the small files. A tensor is checked as it is read."""
 
     def __init__(self, path: Path) -> None:
@@ -89,7 +89,7 @@ class Checkpoint(Description):
             if manifest.pop("crc32") != _manifest_checksum(manifest):
                 raise ValueError(f"{MANIFEST} fails its checksum")
             self._manifest = manifest
-            names = (field.name for field in dataclasses.fields(Description))
+            names = (field.name for field in dataclasses.fields(CheckpointMetadata))
             stored = implied_fields(manifest) | manifest
             fields = {name: stored[_STORED_AS.get(name, name)] for name in names}
             fields["architecture"] = Architecture(

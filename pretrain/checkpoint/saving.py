@@ -27,7 +27,7 @@ from .format import (
     USER_FILES,
     WEIGHTS,
     Checkpoint,
-    Description,
+    CheckpointMetadata,
     Probe,
     pieces_file,
 )
@@ -38,7 +38,7 @@ from .writing import seal
 class Snapshot(NamedTuple):
     """What one rank saves. Its tensors are copies, so training can go on."""
 
-    description: Description
+    metadata: CheckpointMetadata
     probe: Probe
     pieces: list[tuple[Piece, Tensor]]
     tokenizer: dict[str, bytes]  # its files, by name
@@ -81,21 +81,21 @@ class Saver:
             pending.result()
 
     def _write(self, snapshot: Snapshot) -> None:
-        description, pieces = snapshot.description, snapshot.pieces
+        metadata, pieces = snapshot.metadata, snapshot.pieces
         leader, listings = dist.get_rank() == 0, {}
-        with self._writing(description.step):
+        with self._writing(metadata.step):
             if leader:
                 self._check_lock()
                 _remove(self._partial)
                 self._partial.mkdir(parents=True)
-        with self._writing(description.step):
+        with self._writing(metadata.step):
             for kind in (WEIGHTS, OPTIMIZER_STATE):
                 if own := [x for x in pieces if (x[0].state == "weight") == (kind == WEIGHTS)]:
                     name = pieces_file(kind, dist.get_rank())
                     listings[name] = write_pieces(self._partial / name, own)
         pieces.clear()
         everyone = {name: x for own in self._channel.gather(listings) for name, x in own.items()}
-        with self._writing(description.step):
+        with self._writing(metadata.step):
             if leader:
                 self._publish(snapshot, everyone)
                 self._on_saved()
@@ -120,9 +120,9 @@ class Saver:
             (folder / TOKENIZER / name).write_bytes(content)
         for key, source in snapshot.user_sources.items():
             (folder / USER_FILES[key]).write_text(source, encoding="utf-8")
-        seal(folder, snapshot.description, snapshot.probe, listings)
+        seal(folder, snapshot.metadata, snapshot.probe, listings)
         fsync(self._log)
-        target = checkpoint_path(self._config.run_dir, snapshot.description.step)
+        target = checkpoint_path(self._config.run_dir, snapshot.metadata.step)
         rename_into_place(folder, target, last_check=self._check_lock)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .history import Phase
+from .phases import Phase
 
 
 def implied_fields(manifest: dict[str, Any]) -> dict[str, Any]:

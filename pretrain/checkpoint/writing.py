@@ -16,7 +16,7 @@ from .format import (
     PROBE,
     TOKENIZER,
     WEIGHTS,
-    Description,
+    CheckpointMetadata,
     Probe,
     file_checksum,
     holds_pieces,
@@ -35,7 +35,9 @@ def copy_tokenizer(source: Path, target: Path) -> None:
         shutil.copyfile(file, target / file.name)
 
 
-def seal(folder: Path, description: Description, probe: Probe, listings: dict[str, int]) -> None:
+def seal(
+    folder: Path, metadata: CheckpointMetadata, probe: Probe, listings: dict[str, int]
+) -> None:
     """Write the manifest of all that `folder` holds. `listings` has `write_pieces`' checksums."""
     (folder / PROBE).write_bytes(save({k: v.contiguous() for k, v in probe._asdict().items()}))
     paths = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
@@ -44,7 +46,7 @@ def seal(folder: Path, description: Description, probe: Probe, listings: dict[st
         name: {"size": (folder / name).stat().st_size, "crc32": checksum}
         for name, checksum in sorted((checksums | listings).items())
     }
-    fields = {"format_version": FORMAT_VERSION, **description.manifest_fields(), "files": files}
+    fields = {"format_version": FORMAT_VERSION, **metadata.manifest_fields(), "files": files}
     write_manifest(folder, fields)
 
 
@@ -79,4 +81,4 @@ def write_import(
         name = pieces_file(WEIGHTS, len(listings))
         listings[name] = write_pieces(folder / name, pieces)
         pieces.clear()
-    seal(folder, Description(architecture, settings, bos_id, eos_id), probe, listings)
+    seal(folder, CheckpointMetadata(architecture, settings, bos_id, eos_id), probe, listings)

@@ -7,7 +7,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from pretrain.cluster.cancel import cancel
+    from pretrain.slurm.cancel import cancel
 
     ended = cancel(options.run_dir)
     for job in ended:

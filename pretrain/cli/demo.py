@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from pretrain.cli.notices import plain_warnings
 
 if TYPE_CHECKING:
-    from pretrain.demo import DemoResult, DemoRun
+    from pretrain.pipeline.demo import DemoResult, DemoRun
 
 _RECALL, _PAIRS = "Recall, %", "Pairs computed, %"
 _TITLES = {"facts": _RECALL, "perplexity": "Perplexity"}
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     with plain_warnings():
-        from pretrain.demo import run_demo, text_losses
+        from pretrain.pipeline.demo import run_demo, text_losses
 
         result = run_demo(options.out, options.overrides)
     if losses := text_losses(result.runs[0].config):
@@ -45,8 +45,8 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _table(runs: "list[DemoRun]") -> Iterator[str]:
-    from pretrain.demo import name_of
     from pretrain.evaluation.formatting import aligned
+    from pretrain.pipeline.demo import name_of
 
     cells: dict[str, dict[str, dict[int | None, float]]] = {x: {} for x in _TITLES.values()}
     for config, _, results in runs:

@@ -34,8 +34,8 @@ def _findings(options: argparse.Namespace) -> Iterator[tuple[str, Finding]]:
         words = ["tiny", *words]
     config = load_config(words[0], words[1:])
     if options.site:
-        from pretrain.cluster.site import load_site
-        from pretrain.cluster.site_check import check_site
+        from pretrain.slurm.site import load_site
+        from pretrain.slurm.site_check import check_site
 
         findings = check_site(load_site(options.site), config if given else None)
         yield from (("site", finding) for finding in findings)

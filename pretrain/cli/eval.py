@@ -7,7 +7,7 @@ from pretrain.cli.notices import plain_warnings
 from pretrain.cli.sampling import add_sampling, with_sampling_flags
 from pretrain.cli.submit import print_outcomes, print_scripts
 from pretrain.errors import UserError
-from pretrain.parallel.signals import catching_stops
+from pretrain.signals import catching_stops
 
 if TYPE_CHECKING:
     from pretrain.config.evaluation import EvaluationConfig
@@ -100,8 +100,8 @@ def run_evaluation(
 
 
 def _queue(options: argparse.Namespace, others: dict[str, Any]) -> None:
-    from pretrain.cluster.site import load_site
-    from pretrain.cluster.stage_settings import EvalCommand
+    from pretrain.jobs import EvalCommand
+    from pretrain.slurm.site import load_site
 
     if options.part:
         raise UserError("--part is for an array of your own; with --site, give --devices")
@@ -110,7 +110,7 @@ def _queue(options: argparse.Namespace, others: dict[str, Any]) -> None:
         raise UserError(f"--devices is above the site's array_size of {site.array_size}; lower it")
     settings = _settings(options).model_copy(update={"jobs": jobs})
 
-    from pretrain.cluster.queued_eval import QueuedEval
+    from pretrain.slurm.queued_eval import QueuedEval
 
     work = EvalCommand(model=options.model, out=options.out, evaluation=settings, **others)
     queued = QueuedEval(work, site)

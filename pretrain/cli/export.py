@@ -26,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from pretrain.hf.export import export
-    from pretrain.hf.model_card import describe_check, describe_steps
+    from pretrain.hf.exporting.export import export
+    from pretrain.hf.exporting.model_card import describe_check, describe_steps
     from pretrain.hf.rescaling import Rescaling
 
     step, config, comparison = export(

@@ -8,9 +8,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from pretrain.cluster.staging import downloads, import_staged_model
     from pretrain.config.files import parse_config
     from pretrain.data.downloads import fetch
+    from pretrain.data.staging import downloads, import_staged_model
 
     config = parse_config(options.config, options.overrides)  # `init_from` may not exist yet
     for download in downloads(config):
@@ -19,7 +19,7 @@ def run(options: argparse.Namespace) -> None:
     if import_staged_model(config):
         print(f"Imported {config.init.model} to {config.init_from}.")
     if names := config.evaluation.harness_tasks():
-        from pretrain.evaluation.harness_data import stage_tasks  # imports transformers
+        from pretrain.evaluation.tasks.harness_data import stage_tasks  # imports transformers
 
         for download in stage_tasks(names, config.staging_dir):
             print(f"lm-eval {download.shown}: {download.revision()}, in {download.folder}")

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from pretrain.hf.import_model import import_model
+    from pretrain.hf.importing.import_model import import_model
 
     out, sizes = options.out, import_model(options.model, options.out)
     print(

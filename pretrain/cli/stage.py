@@ -5,7 +5,7 @@ from pretrain.cli.arguments import add_part
 from pretrain.cli.eval import run_evaluation
 from pretrain.cli.notices import plain_warnings
 from pretrain.cli.prepare import run_preparation
-from pretrain.parallel.signals import catching_stops
+from pretrain.signals import catching_stops
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from pretrain.cluster import stage_settings as kinds
+    from pretrain import jobs as kinds
 
     settings = kinds.read_stage_settings(options.file)
     if isinstance(settings, kinds.PrepareSettings):
@@ -33,23 +33,23 @@ def run(options: argparse.Namespace) -> int:
         if isinstance(work, kinds.EvalCommand) or not work.evaluation.every or options.part:
             return run_evaluation(work.model, work.out, work.evaluation, options, **work.options)
 
-        from pretrain.cluster import backlog
-        from pretrain.runs.backlog import Request
+        from pretrain.evaluation.live import steps as backlog
+        from pretrain.runs.backlog import PendingEvaluation
 
         if options.step is not None:
             with plain_warnings():
                 backlog.evaluate_step(work.at(options.step))
             return 0
-        backlog.work_off(work, {}, but=work.step)  # so that the report has every step
+        backlog.evaluate_pending(work, {}, but=work.step)  # so that the report has every step
         status = run_evaluation(work.model, work.out, work.evaluation, options, **work.options)
         if status == 0:
-            Request(work.run_dir, work.step).close()
+            PendingEvaluation(work.run_dir, work.step).close()
         return status
 
 
 def _export(run_dir: Path, step: int, out: Path) -> None:
-    from pretrain.hf.averaging import find_steps
-    from pretrain.hf.export_cache import share_export
+    from pretrain.hf.exporting.averaging import find_steps
+    from pretrain.hf.exporting.cache import share_export
     from pretrain.hf.rescaling import Rescaling
     from pretrain.runs.pins import unpin
 

@@ -9,8 +9,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from pretrain.cluster.record import job_owners, runs_in
-    from pretrain.cluster.status import describe, run_status
+    from pretrain.slurm.record import job_owners, runs_in
+    from pretrain.slurm.status import describe, run_status
 
     runs = runs_in(options.run_dir)
     statuses = {folder: run_status(folder) for folder in job_owners(options.run_dir)}

@@ -8,8 +8,8 @@ from pretrain.cli.arguments import add_config, add_site, add_steering, steering_
 from slurm_helpers.job import CARRIER
 
 if TYPE_CHECKING:
-    from pretrain.cluster.submit import Chain, Outcome
-    from pretrain.cluster.sweep_report import SweepReport
+    from pretrain.slurm.submit import Chain, Outcome
+    from pretrain.slurm.sweep_report import SweepReport
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,18 +19,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from pretrain.cluster.site import load_site
     from pretrain.runs.loading import load_config
+    from pretrain.slurm.site import load_site
 
     config, site = load_config(options.config, options.overrides), load_site(options.site)
 
-    from pretrain.cluster.submit import Chain
+    from pretrain.slurm.submit import Chain
 
     submit_all([Chain(config, site, steering_of(options))], options.dry_run)
 
 
 def submit_all(chains: list["Chain"], dry_run: bool, report: "SweepReport | None" = None) -> None:
-    from pretrain.cluster.stages import check_shared_data
+    from pretrain.pipeline.stages import check_shared_data
 
     check_shared_data(chain.stages for chain in chains)
     if report and not dry_run:

@@ -17,9 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from pretrain.cluster.site import load_site
-    from pretrain.cluster.sweep import by_run, expand
+    from pretrain.pipeline.sweep import by_run, expand
     from pretrain.runs.folder import IDENTITY
+    from pretrain.slurm.site import load_site
 
     slurm, site = options.slurm or options.site or options.dry_run, load_site(options.site)
     if slurm and options.jobs > 1:
@@ -27,16 +27,16 @@ def run(options: argparse.Namespace) -> None:
     folder, configs = expand(options.config, options.overrides, on_one_machine=not slurm)
     if slurm:
         from pretrain.cli.submit import submit_all
-        from pretrain.cluster.parent import expecting_parents
-        from pretrain.cluster.submit import Chain
-        from pretrain.cluster.sweep_report import SweepReport
+        from pretrain.pipeline.parent import expecting_parents
+        from pretrain.slurm.submit import Chain
+        from pretrain.slurm.sweep_report import SweepReport
 
         with expecting_parents(configs):
             chains = [Chain(config, site, others=others) for config, *others in by_run(configs)]
         submit_all(chains, options.dry_run, SweepReport(folder, site))
         return
 
-    from pretrain.cluster.local import run_here
+    from pretrain.pipeline.local import run_here
 
     failed, runs = run_here(configs, options.jobs), [x[0].run_dir for x in by_run(configs)]
     if begun := [run for run in runs if (run / IDENTITY).exists()]:

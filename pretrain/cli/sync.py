@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from pretrain.cluster.record import runs_in
     from pretrain.runs.folder import IDENTITY
+    from pretrain.slurm.record import runs_in
     from pretrain.tracking.store import StoreError
 
     runs, failures = runs_in(options.run_dir), 0

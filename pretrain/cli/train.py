@@ -1,7 +1,7 @@
 import argparse
 
 from pretrain.cli.arguments import add_config, add_steering, steering_of
-from pretrain.parallel.signals import catching_stops, exiting_on_stop
+from pretrain.signals import catching_stops, exiting_on_stop
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, TypeAdapter, model_validator
 
-from data_prep.manifest import MANIFEST
+from data_prep.shards.manifest import MANIFEST
 
 from .section import AbsolutePath, BelowOne, NonNegative, Section, TokensOrZero
 from .whole_numbers import Steps

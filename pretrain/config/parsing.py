@@ -96,8 +96,8 @@ def fill(section: type[Filled], settings: dict[str, Setting], source: str) -> Fi
         invalid = Invalid.of(error)
         origin = settings[invalid.key].origin if invalid.key in settings else source
         raise UserError(f"{origin}: {invalid}") from None
-    if excess := filled.excess():
-        key, problem = excess
+    if size_violation := filled.size_violation():
+        key, problem = size_violation
         raise UserError(f"{settings[key].origin if key in settings else source}: {problem}")
     return filled
 

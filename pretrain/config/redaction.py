@@ -6,7 +6,7 @@ import re
 import shlex
 from typing import Any
 
-from data_prep.remote import shown
+from data_prep.sources.remote import shown
 
 from .task_names import FILES
 

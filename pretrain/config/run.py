@@ -110,7 +110,7 @@ class Config(Section):
             self.model.gape.span = self.model.gape.span or self.train.seq_len
         return self
 
-    def excess(self) -> tuple[str, str] | None:
+    def size_violation(self) -> tuple[str, str] | None:
         return first_excess(self)
 
     @property
@@ -153,7 +153,7 @@ def flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def essentials(record: dict[str, Any]) -> dict[str, Any]:
+def experiment_settings(record: dict[str, Any]) -> dict[str, Any]:
     """The settings of a `Config.record()` that define the experiment: all but `INCIDENTAL`."""
     # An older release's record may lack a key, and may hold a secret that this one's would not.
     flat = default_settings() | flattened(_redacted(record))

@@ -37,7 +37,7 @@ def bool_or(word: str) -> WrapValidator:
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
-    def excess(self) -> tuple[str, str] | None:
+    def size_violation(self) -> tuple[str, str] | None:
         """A key and what is wrong, if a size is too large to be meant. Only typed values ask."""
         return None
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from decay_attention.boundaries import Boundaries
-from pretrain.checkpoint.history import Positions
+from decay_attention.context.boundaries import Boundaries
+from pretrain.checkpoint.phases import Positions
 from pretrain.model.loss import IGNORED
 
 from .cut_answers import check_answers_fit

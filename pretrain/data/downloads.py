@@ -14,11 +14,11 @@ from urllib.parse import unquote
 
 from tqdm import tqdm
 
-from data_prep import remote
 from data_prep.atomic import atomic_file, atomic_path
-from data_prep.inputs import find_files
-from data_prep.model_files import HubFiles, explaining_hub_errors
-from data_prep.tokenizer_sources import load_tokenizer, tokenizer_of
+from data_prep.sources import remote
+from data_prep.sources.inputs import find_files
+from data_prep.tokenization.loading import load_tokenizer, tokenizer_of
+from data_prep.tokenization.model_files import HubFiles, explaining_hub_errors
 from pretrain.config.evaluation import EvaluationConfig
 from pretrain.config.task_names import HARNESS
 from pretrain.errors import UserError

@@ -4,8 +4,8 @@ import re
 import sys
 from pathlib import Path
 
-from data_prep.inputs import InputFile
-from data_prep.splits import other_splits
+from data_prep.sources.inputs import InputFile
+from data_prep.sources.splits import other_splits
 
 # Patterns for the name of the split, the best first. The last is any but a data card's.
 _HELD_OUT = ("(?<![a-z])(val|dev)", "test|eval|h[eo]ld", r"^(?!readme\.md$|dataset_infos\.json$)")

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from decay_attention import zigzag_positions
-from decay_attention.boundaries import Boundaries
-from pretrain.checkpoint.history import Phase
+from decay_attention.context.boundaries import Boundaries
+from pretrain.checkpoint.phases import Phase
 from pretrain.config import Config
 from pretrain.model.loss import IGNORED
 

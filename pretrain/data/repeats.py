@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from data_prep.dataset import Dataset
 from data_prep.errors import DataError
 from data_prep.overlap import may_overlap
-from pretrain.checkpoint.history import Phase, Positions
+from pretrain.checkpoint.phases import Phase, Positions
 from pretrain.config import Config
 from pretrain.errors import UserError
 

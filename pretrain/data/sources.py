@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from data_prep.dataset import Dataset
-from data_prep.tokenizer import CHAT_TEMPLATE, SPLIT_IN_PLAIN_TEXT, tokenizes_alike
-from pretrain.checkpoint.history import stream_key
+from data_prep.tokenization.tokenizer import CHAT_TEMPLATE, SPLIT_IN_PLAIN_TEXT, tokenizes_alike
+from pretrain.checkpoint.phases import stream_key
 from pretrain.config.data import DataConfig
 from pretrain.errors import UserError
 

@@ -9,9 +9,9 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from data_prep.dataset import Dataset
-from data_prep.manifest import MANIFEST
+from data_prep.shards.manifest import MANIFEST
 from pretrain.checkpoint.finding import latest_checkpoint
-from pretrain.checkpoint.history import Phase, phase_of
+from pretrain.checkpoint.phases import Phase, phase_of
 from pretrain.errors import UserError
 from pretrain.model.loss import IGNORED
 from pretrain.runs.folder import read_record

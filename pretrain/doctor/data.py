@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 
-from data_prep.manifest import StoredFile
+from data_prep.shards.manifest import StoredFile
 from pretrain.config import Config
 from pretrain.data.sources import Source, open_sources
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pretrain.config import Config
-from pretrain.hf.export_trial import try_rules
+from pretrain.hf.exporting.trial import try_rules
 from pretrain.model.encoding_trial import try_parts
 from pretrain.model.from_config import architecture_from
 from pretrain.model.user_code import load_user_code

@@ -17,16 +17,16 @@ from pretrain.decoding.prompts import encode
 from pretrain.errors import UserError
 from pretrain.runs.rows import Row
 
-from .corpus import Source
-from .harness import Harness
-from .inside import look_inside
-from .lookup import Lookups
-from .perplexity import Passages, run_passages, target_count
 from .problems import ImpossibleError, PromptBuilder, RecallTask
-from .recall import describe, run_problems
-from .responses import Responses
 from .summary import missing
-from .tasks import build_task, with_room_to_answer
+from .tasks.by_name import build_task, with_room_to_answer
+from .tasks.corpus import Source
+from .tasks.harness import Harness
+from .tasks.inside import look_inside
+from .tasks.lookup import Lookups
+from .tasks.perplexity import Passages, run_passages, target_count
+from .tasks.recall import describe, run_problems
+from .tasks.responses import Responses
 
 _PASSAGES, _LOOKUPS, _INSIDE_PROMPTS = 32, 32, 8  # samples, by default
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from pretrain.errors import RESUME_ME, RankError, StoppedError
 from pretrain.parallel.devices import share_of_machine
-from pretrain.parallel.signals import stop_requested
+from pretrain.signals import stop_requested
 
 
 def run_parts(arguments: Sequence[str], parts: int) -> int:

@@ -9,11 +9,12 @@ import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from data_prep import facts, lookup, remote
+from data_prep.builtin import facts, lookup
 from data_prep.dataset import Dataset
 from data_prep.errors import DataError
-from data_prep.inputs import find_files
-from data_prep.tasks import digest
+from data_prep.preparation.tasks import digest
+from data_prep.sources import remote
+from data_prep.sources.inputs import find_files
 from pretrain.config import Config
 from pretrain.config.evaluation import EvaluationConfig, Sampling
 from pretrain.config.task_names import (
@@ -29,22 +30,22 @@ from pretrain.data.downloads import evaluation_download, fetch, staged_tasks
 from pretrain.decoding import decoder_named
 from pretrain.decoding.plain import check_set_once
 from pretrain.errors import StoppedError, UserError
-from pretrain.parallel.signals import stop_requested
 from pretrain.runs.lock import locked
 from pretrain.runs.rows import Row, replace_rows
+from pretrain.signals import stop_requested
 
 from .cells import Benchmark, Cell, CellPlanner
-from .corpus import Source, files_of, held_out
 from .evaluated_model import EvaluatedModel, load_evaluated_model
-from .harness import Harness
-from .harness_data import staged
 from .progress import begin_batch, progress_bar
 from .publishing import publish
-from .responses import Responses
 from .store import FORMAT_VERSION, RESULTS, Store, basis_key, key_of, read_settings, writing
 from .summary import summarise
+from .tasks.corpus import Source, files_of, held_out
+from .tasks.harness import Harness
+from .tasks.harness_data import staged
+from .tasks.responses import Responses
+from .tasks.user_task import load_task
 from .upgrading import is_corrected, upgrade
-from .user_task import load_task
 
 # Each result names these.
 _VARIANTS = (

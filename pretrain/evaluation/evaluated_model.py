@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from transformers.utils import cached_file
 
-from data_prep.tokenizer import SPLIT_IN_PLAIN_TEXT
+from data_prep.tokenization.tokenizer import SPLIT_IN_PLAIN_TEXT
 from pretrain.checkpoint.finding import find_checkpoint
 from pretrain.checkpoint.format import MANIFEST
 from pretrain.config import Config
 from pretrain.config.evaluation import EvaluationConfig
 from pretrain.decoding.model_parts import describe, parts_named
 from pretrain.errors import UserError
-from pretrain.hf.export_tokenizer import end_of_turn_id
+from pretrain.hf.exporting.tokenizer import end_of_turn_id
 from pretrain.hf.loading import load_model
 from pretrain.hf.rescaling import Rescaling
 from pretrain.runs.folder import IDENTITY, read_record

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pretrain.decoding.prompts import Prompt, encode, shared_length
 from pretrain.errors import UserError
 
-from .scorers import substring_recall
+from .tasks.scorers import substring_recall
 
 _ATTEMPTS = 200
 _STRIDE = 11 * 997  # a multiple of the needle grid's depths, so that a sample keeps its own

@@ -7,7 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from pretrain.errors import StoppedError
-from pretrain.parallel.signals import stop_requested
+from pretrain.signals import stop_requested
 
 
 def progress_bar(total: int, left: int) -> tqdm:

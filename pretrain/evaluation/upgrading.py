@@ -23,9 +23,9 @@ from pretrain.runs.rows import Row, replace_rows
 
 from . import store
 from .evaluated_model import EvaluatedModel
-from .harness import Harness
-from .scorers import any_substring
-from .tasks import needs_longer_budget
+from .tasks.by_name import needs_longer_budget
+from .tasks.harness import Harness
+from .tasks.scorers import any_substring
 
 _Faults = dict[tuple[str, str], str]  # what is wrong, by task and decoder
 _WITHOUT_EFFECT = {  # keys of generation_config.json that changed no score

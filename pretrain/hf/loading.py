@@ -17,21 +17,21 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from data_prep.model_files import HubFiles, ModelFiles
-from data_prep.tokenizer import id_rules
+from data_prep.tokenization.model_files import HubFiles, ModelFiles
+from data_prep.tokenization.tokenizer import id_rules
 from pretrain.checkpoint.finding import find_checkpoint
 from pretrain.errors import UserError
 
-from .configuration_decay import DecayConfig
-from .export import export
-from .export_cache import cache_folder, cached_export
-from .import_config import (
+from .exporting.cache import cache_folder, cached_export
+from .exporting.export import export
+from .importing.config import (
     UnsupportedError,
     has_mistral_layer_types,
     read_config,
     with_readable_rope,
 )
-from .modeling_decay import DecayForCausalLM
+from .modeling.configuration_decay import DecayConfig
+from .modeling.modeling_decay import DecayForCausalLM
 from .rescaling import Rescaling, rescaled_model
 from .strict_loading import load_whole
 

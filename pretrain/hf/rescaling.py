@@ -15,11 +15,11 @@ from pretrain.model.architecture import Architecture
 from pretrain.model.encoding import Encoding
 from pretrain.model.rope_scaling import RopeScaling
 
-from . import modeling_decay
-from .bundle import ENTRY
-from .configuration_decay import DecayConfig
-from .export_config import own_config
-from .import_model import checked_architecture
+from .exporting.bundle import ENTRY
+from .exporting.config import own_config
+from .importing.import_model import checked_architecture
+from .modeling import modeling_decay
+from .modeling.configuration_decay import DecayConfig
 from .origin import TOKEN_IDS
 from .strict_loading import load_whole
 

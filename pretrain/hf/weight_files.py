@@ -11,7 +11,7 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from data_prep.model_files import INDEX, SINGLE_FILE
+from data_prep.tokenization.model_files import INDEX, SINGLE_FILE
 from pretrain.checkpoint.pieces import save_tensors
 from pretrain.errors import UserError
 from pretrain.model.weights import is_gate

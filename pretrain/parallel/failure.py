@@ -2,17 +2,11 @@
 
 import re
 import traceback
-from typing import NamedTuple
 
 from data_prep.errors import DataError
-from pretrain.errors import USER_ERROR, UserError
+from pretrain.errors import USER_ERROR, Failure, UserError
 
 _LOST_PEER = r"Connection (closed|reset) by peer|Broken pipe|remote process exited"
-
-
-class Failure(NamedTuple):
-    code: int
-    report: str
 
 
 def explain(error: BaseException, rank: int) -> Failure:

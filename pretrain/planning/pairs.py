@@ -11,7 +11,7 @@ import numpy as np
 
 from decay_attention.arguments import cutoff_of
 from pretrain.config import Config
-from pretrain.config.run import essentials
+from pretrain.config.run import experiment_settings
 from pretrain.errors import UserError
 from pretrain.runs.folder import read_record
 from pretrain.runs.metrics import last_rows
@@ -105,7 +105,7 @@ class Pairs:
 def measured_share(run: Path, config: Config) -> float:
     """The mean of `pairs/layer_N` over a run's last steps."""
     record = read_record(run)
-    theirs, ours = essentials(record.parameters()), essentials(config.record())
+    theirs, ours = experiment_settings(record.parameters()), experiment_settings(config.record())
     for key in ("train.seq_len", "model.encoding", "model.layer_encodings", "model.layer_windows"):
         if str(theirs[key]) != str(ours[key]):
             raise UserError(

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from data_prep.dataset import Dataset
 from data_prep.errors import DataError
-from data_prep.manifest import MANIFEST
-from data_prep.tokenizer_sources import load_tokenizer
+from data_prep.shards.manifest import MANIFEST
+from data_prep.tokenization.loading import load_tokenizer
 from pretrain.config import Config
 from pretrain.data.packed_windows import PackedWindows
 from pretrain.model.from_config import architecture_from
-from pretrain.runs.lineage import find_start
+from pretrain.runs.init_from import find_start
 from pretrain.training.preflight import check_config
 
 from .contexts import Contexts, one_document, sampled

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from pretrain.checkpoint.history import Phase
+from pretrain.checkpoint.phases import Phase
 from pretrain.errors import UserError
 from pretrain.evaluation.store import version_of
 from pretrain.runs.evaluations import basis_of, variant

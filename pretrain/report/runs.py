@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from pretrain.config.run import essentials, flattened
+from pretrain.config.run import experiment_settings, flattened
 from pretrain.config.task_names import HARNESS, parse_task
 from pretrain.errors import UserError
 from pretrain.evaluation.intervals import Estimate, metric_bounds, over_seeds
@@ -255,7 +255,7 @@ def _read_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     phases = read_record(folder).phases
     try:
         record = yaml.safe_load((folder / SETTINGS).read_bytes())
-        settings = essentials(record)
+        settings = experiment_settings(record)
     except (yaml.YAMLError, AttributeError, KeyError):
         raise UserError(f"{folder / SETTINGS} is damaged; restore it") from None
     if phases[1:]:  # runs that end alike are one experiment only if they also began alike

@@ -17,7 +17,7 @@ ARCHIVE_VARIABLE = "PRETRAIN_ARCHIVE"  # tells a submitted training where its fr
 _DUE, _FAILED, _JOB = "due", "failed", "job"
 
 
-class Request(NamedTuple):
+class PendingEvaluation(NamedTuple):
     run_dir: Path
     step: int
 
@@ -76,23 +76,23 @@ class Request(NamedTuple):
             file.write(text.encode(errors="replace"))
 
 
-def requests(run_dir: Path) -> list[Request]:
+def read_backlog(run_dir: Path) -> list[PendingEvaluation]:
     """Oldest first, whether due or closed."""
     names = (path.name for path in run_dir.glob(f"{BACKLOG}/*/"))
-    return sorted(Request(run_dir, int(name)) for name in names if name.isdecimal())
+    return sorted(PendingEvaluation(run_dir, int(name)) for name in names if name.isdecimal())
 
 
-def due_requests(run_dir: Path) -> list[Request]:
-    return [request for request in requests(run_dir) if request.is_due]
+def due_evaluations(run_dir: Path) -> list[PendingEvaluation]:
+    return [pending for pending in read_backlog(run_dir) if pending.is_due]
 
 
 def due_steps(run_dir: Path) -> set[int]:
-    return {request.step for request in due_requests(run_dir)}
+    return {pending.step for pending in due_evaluations(run_dir)}
 
 
 def forget_after(run_dir: Path, step: int) -> None:
     """Later steps will be trained and asked for again. One in flight loses its lock."""
-    for request in requests(run_dir):
-        if request.step > step:
-            request.close()
-            shutil.rmtree(request.folder, ignore_errors=True)
+    for pending in read_backlog(run_dir):
+        if pending.step > step:
+            pending.close()
+            shutil.rmtree(pending.folder, ignore_errors=True)

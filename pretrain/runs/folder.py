@@ -12,18 +12,18 @@ import yaml
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from data_prep.atomic import atomic_file
-from pretrain.checkpoint.history import Phase
+from pretrain.checkpoint.phases import Phase
 from pretrain.config import Config
 from pretrain.config.redaction import redacted_setting
 from pretrain.config.run import default_settings, flattened
-from pretrain.errors import UserError
-from pretrain.parallel.failure import Failure
+from pretrain.errors import Failure, UserError
 
 from .code_version import code_version
 from .metrics import METRICS, last_rows
 
 IDENTITY, SETTINGS = "run.json", "config.yaml"
 FAILURE, STACKS, SKIPPED = "failure.txt", ".stacks", "skipped_batches.jsonl"
+JOB_FILES = "slurm"  # the folder of its jobs' scripts, logs and frozen code
 Status = Literal["RUNNING", "FINISHED", "KILLED", "FAILED"]
 
 

@@ -53,7 +53,7 @@ def _as_it_began(settings: dict[str, Setting], run: Path) -> dict[str, Setting]:
 
 def _with_inherited_model(settings: dict[str, Setting], source: str) -> dict[str, Setting]:
     """The model of `init_from` replaces a preset's. What the user wrote wins over both."""
-    from .lineage import inherited_model  # imports torch
+    from .init_from import inherited_model  # imports torch
 
     model = {key: setting for key, setting in settings.items() if key.startswith("model.")}
     others = {key: setting for key, setting in settings.items() if key not in model}

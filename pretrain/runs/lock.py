@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.errors import StoppedError, UserError
-from pretrain.parallel.signals import stop_requested
+from pretrain.signals import stop_requested
 
 FORMAT_VERSION = 1
 _FOLDER = ".lock"

@@ -5,7 +5,7 @@ from typing import Any
 
 from pretrain.checkpoint.finding import checkpoint_paths, step_of
 from pretrain.checkpoint.format import Checkpoint
-from pretrain.checkpoint.history import Phase, continued
+from pretrain.checkpoint.phases import Phase, continued
 from pretrain.config import Config
 from pretrain.config.data import DataConfig
 from pretrain.config.run import default_settings, flattened
@@ -13,7 +13,7 @@ from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
 from pretrain.model.user_code import UserCode
 
-from .lineage import differences, model_changes
+from .init_from import differences, model_changes
 
 _FIXED = ("seed", "train.only_gates", "train.optimizer")
 _ONLY_AT_THE_FIRST_STEP = ("init_from", "init.step", "init.optimizer", "init.data_position")
@@ -83,7 +83,7 @@ def unpenalised_steps(config: Config, resume: Checkpoint | None) -> int:
     return round(train.reach_penalty_start * train.steps)
 
 
-def too_late(config: Config, resume: Checkpoint) -> Iterator[str]:
+def ignored_change_warnings(config: Config, resume: Checkpoint) -> Iterator[str]:
     """A warning for each new setting that concerns only steps which are already trained."""
     skipped = DataConfig(skip_batches=resume.settings["data"]["skip_batches"])
     step = config.data.first_other_skip(skipped)

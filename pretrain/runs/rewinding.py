@@ -15,9 +15,9 @@ from pathlib import Path
 from data_prep.atomic import atomic_file, fsync
 from pretrain.checkpoint.finding import checkpoint_path, checkpoint_paths, step_of
 from pretrain.checkpoint.format import Checkpoint
-from pretrain.checkpoint.history import Phase
+from pretrain.checkpoint.phases import Phase
 from pretrain.config import Config
-from pretrain.config.run import UNTRAINED, essentials
+from pretrain.config.run import UNTRAINED, experiment_settings
 from pretrain.errors import UserError
 
 from .backlog import forget_after
@@ -117,7 +117,7 @@ def _changed_settings(record: RunRecord, config: Config) -> set[str]:
     """The keys that differ from the last start's, among those that decide what is learned."""
     ignored = ("code.", "fingerprint.", *UNTRAINED)
     before, now = (
-        {k: str(v) for k, v in essentials(x).items() if not k.startswith(ignored)}
+        {k: str(v) for k, v in experiment_settings(x).items() if not k.startswith(ignored)}
         for x in (record.parameters(), config.record())
     )
     return {key for key in before | now if before.get(key) != now.get(key)}

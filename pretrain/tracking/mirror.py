@@ -6,10 +6,7 @@ that hangs could not be ended.
 
 import contextlib
 import dataclasses
-import json
-import os
 import shlex
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -19,10 +16,11 @@ import psutil
 
 from pretrain.config import Config
 from pretrain.errors import UserError
-from pretrain.parallel.signals import blocking_stops
+from pretrain.processes import Child
 from pretrain.runs.folder import RunRecord, Status, read_record, write_record
 
 from .address import OFF, Address, choose_address, default_address
+from .uploader import upload_until_finished
 
 _SECONDS_BETWEEN_UPLOADS = 5.0
 _EXIT_SECONDS = 4.0
@@ -50,41 +48,22 @@ def mirroring(config: Config) -> Iterator[Mirror]:
     if address and address != default_address(run_dir):
         record.tracking_uri = address.shown
         write_record(run_dir, record)
-    uploader = _start_uploader(run_dir, address) if address else None
-    try:
-        yield mirror
-    except BaseException as error:
-        if mirror.status == "FINISHED":
-            mirror.status = "FAILED" if isinstance(error, Exception) else "KILLED"
-        raise
-    finally:
+    with _start_uploader(run_dir, address) if address else contextlib.nullcontext() as uploader:
         try:
+            yield mirror
+        except BaseException as error:
+            if mirror.status == "FINISHED":
+                mirror.status = "FAILED" if isinstance(error, Exception) else "KILLED"
+            raise
+        finally:
             if _record_end(run_dir, record, mirror.status) and uploader:
                 _wait_for(uploader, run_dir, mirror.status)
-        finally:
-            if uploader:
-                uploader.kill()
-                uploader.communicate()
 
 
-def _start_uploader(run_dir: Path, address: Address) -> subprocess.Popen[bytes]:
-    with blocking_stops():  # Slurm and Ctrl-C signal every process, and it must outlast them
-        uploader = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.uploader"],
-            env=os.environ | {"OMP_NUM_THREADS": "1"},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            bufsize=0,
-        )
-    # Through the pipe, since anyone can read a command line.
-    _tell(uploader, [str(run_dir), dataclasses.asdict(address), _SECONDS_BETWEEN_UPLOADS])
-    return uploader
-
-
-def _tell(uploader: subprocess.Popen[bytes], message: object) -> None:
-    assert uploader.stdin is not None
-    with contextlib.suppress(BrokenPipeError):
-        uploader.stdin.write(json.dumps(message).encode() + b"\n")
+def _start_uploader(run_dir: Path, address: Address) -> Child:
+    call = (upload_until_finished, run_dir, address, _SECONDS_BETWEEN_UPLOADS)
+    # Slurm may signal every process, and the uploader must outlast that.
+    return Child(*call, env={"OMP_NUM_THREADS": "1"}, holds_stops=True)
 
 
 def _record_end(run_dir: Path, record: RunRecord, status: Status) -> bool:
@@ -97,8 +76,8 @@ def _record_end(run_dir: Path, record: RunRecord, status: Status) -> bool:
     return True
 
 
-def _wait_for(uploader: subprocess.Popen[bytes], run_dir: Path, status: Status) -> None:
-    _tell(uploader, "finish")
+def _wait_for(uploader: Child, run_dir: Path, status: Status) -> None:
+    uploader.ask_to_finish()
     last_busy = time.monotonic()
     deadline = last_busy + (_FINISHED_EXIT_SECONDS if status == "FINISHED" else _EXIT_SECONDS)
     used = 0.0

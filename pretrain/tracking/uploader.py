@@ -1,19 +1,23 @@
 """The process that uploads a live run. It ends when its parent says "finish", or dies."""
 
-import json
+import contextlib
 import os
 import sys
 import threading
 from pathlib import Path
+from typing import NoReturn
 
 from pretrain.errors import UserError
+from pretrain.processes import asked_to_finish
 
 from .address import Address
 from .store import connected
 from .upload import Upload
 
 
-def follow(run_dir: Path, address: Address, seconds: float, finish: threading.Event) -> bool:
+def keep_uploading(
+    run_dir: Path, address: Address, seconds: float, finish: threading.Event
+) -> bool:
     """Return whether the store has the whole run."""
     failures = 0
     while True:
@@ -42,20 +46,9 @@ def follow(run_dir: Path, address: Address, seconds: float, finish: threading.Ev
             finish.wait(seconds * min(failures, 12))
 
 
-def _listen(finish: threading.Event) -> None:
-    for _ in sys.stdin:
-        finish.set()
-    os._exit(1)  # the pipe closes when the parent dies, however it dies
-
-
-def _main() -> None:
+def upload_until_finished(run_dir: Path, address: Address, seconds: float) -> NoReturn:
+    """Run as the uploader's process. It exits with 0 if the store has the whole run."""
     os.nice(10)
-    run_dir, address, seconds = json.loads(sys.stdin.readline() or os._exit(1))
-    finish = threading.Event()
-    threading.Thread(target=_listen, args=(finish,), daemon=True).start()
-    whole = follow(Path(run_dir), Address(**address), seconds, finish)
-    os._exit(0 if whole else 1)  # unloading MLflow would take most of a second
-
-
-if __name__ == "__main__":
-    _main()
+    with contextlib.redirect_stdout(None):
+        is_whole = keep_uploading(run_dir, address, seconds, asked_to_finish)
+    os._exit(0 if is_whole else 1)  # unloading MLflow would take most of a second

@@ -15,13 +15,13 @@ from tqdm import tqdm
 from pretrain.checkpoint.saving import Saver, prune
 from pretrain.config import Config
 from pretrain.errors import UserError
-from pretrain.parallel.signals import stop_requested
+from pretrain.evaluation.live.asking import evaluating, is_evaluated
 from pretrain.parallel.watchdog import startup_timeout
 from pretrain.parallel.world import all_reduce_sums
 from pretrain.runs.metrics import METRICS, MOST_SKIPS_IN_A_ROW
 from pretrain.runs.pins import protected_steps, unpin
+from pretrain.signals import stop_requested
 
-from .evaluating import evaluating, is_evaluated
 from .parent_check import changed_parent_warning
 from .profiling import profiling
 from .reporting import reporting

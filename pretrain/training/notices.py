@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pretrain.config.training import TrainConfig
 from pretrain.data.sources import validation_leak_notice
 from pretrain.runs.folder import RunRecord
-from pretrain.runs.resuming import too_late
+from pretrain.runs.resuming import ignored_change_warnings
 
 from .preflight import RunSpec, export_obstacle
 from .schedule import learning_rate
@@ -38,7 +38,7 @@ def without_effect(spec: RunSpec) -> Iterator[str]:
     """The flags and settings that will not do what they seem to ask."""
     train, default = spec.config.train, TrainConfig()
     if spec.resume:
-        yield from too_late(spec.config, spec.resume)
+        yield from ignored_change_warnings(spec.config, spec.resume)
     if spec.config.validation.sequences and (leak := validation_leak_notice(spec.sources)):
         yield leak
     if obstacle := export_obstacle(spec.config, spec.user_code):

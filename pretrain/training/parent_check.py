@@ -10,7 +10,7 @@ from pretrain.config.encoding_parts import BUILTIN_ENCODINGS, name_of, parts_of
 from pretrain.config.model import shortest_pattern
 from pretrain.decoding.patching import replaced
 from pretrain.model.architecture import Architecture
-from pretrain.runs.lineage import changed_options
+from pretrain.runs.init_from import changed_options
 
 from .state import probe
 from .trainer import Trainer

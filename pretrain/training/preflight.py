@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 
 from decay_attention import choose_backend
-from pretrain.checkpoint.format import TOKENIZER, Checkpoint, Description
-from pretrain.checkpoint.history import Phase
+from pretrain.checkpoint.format import TOKENIZER, Checkpoint, CheckpointMetadata
+from pretrain.checkpoint.phases import Phase
 from pretrain.checkpoint.restoring import find_resume
 from pretrain.config import Config
 from pretrain.config.steering import NO_STEERING, Steering
@@ -17,17 +17,16 @@ from pretrain.data.batches import Mix
 from pretrain.data.repeats import check_repeats, with_own_shuffles
 from pretrain.data.sources import Source, check_tokenizer, open_sources, with_chat_template
 from pretrain.errors import UserError
+from pretrain.evaluation.live.checks import check_evaluation
 from pretrain.model.architecture import Architecture
 from pretrain.model.encoding_trial import check_sharding, try_parts
 from pretrain.model.from_config import architecture_from
 from pretrain.model.user_code import UserCode, load_user_code
 from pretrain.parallel.layout import check_layout
-from pretrain.runs import lineage, resuming
+from pretrain.runs import init_from, resuming
 from pretrain.runs.folder import check_fresh_start, check_run_folder
 from pretrain.runs.rewinding import rewind_target
 from pretrain.tracking import tracking_uri
-
-from .evaluation_check import check_evaluation
 
 
 class RunSpec(NamedTuple):
@@ -38,7 +37,7 @@ class RunSpec(NamedTuple):
     mix: Mix
     user_code: UserCode
     backend: str
-    description: Description  # as this job begins; its checkpoints update it
+    metadata: CheckpointMetadata  # as this job begins; its checkpoints update it
     tokenizer: dict[str, bytes]  # its files, since their folder may be deleted during the run
     resume: Checkpoint | None  # the newest that opens and can be resumed, or that of a rewind
     parent: Checkpoint | None  # `init_from`, unless the run resumes
@@ -48,7 +47,7 @@ class RunSpec(NamedTuple):
 
     @property
     def architecture(self) -> Architecture:
-        return self.description.architecture
+        return self.metadata.architecture
 
     @property
     def last_step(self) -> int:
@@ -57,7 +56,7 @@ class RunSpec(NamedTuple):
     @property
     def phase(self) -> Phase:
         """A job never trains in more than one."""
-        return self.description.phases[-1]
+        return self.metadata.phases[-1]
 
     @property
     def is_changed(self) -> bool:
@@ -66,14 +65,14 @@ class RunSpec(NamedTuple):
     @property
     def schedule(self) -> TrainConfig:
         """`config.train`, with the warm-up that the run has."""
-        return self.config.train.model_copy(update={"warmup_steps": self.description.warmup_steps})
+        return self.config.train.model_copy(update={"warmup_steps": self.metadata.warmup_steps})
 
     @property
     def unsaved_length_scale(self) -> str | None:
         """A notice, if the scale or the cutoff is new, and no step is left in which to save it."""
         if self.resume is None or self.resume.step < self.last_step:
             return None
-        return lineage.unsaved_length_scale(self.architecture, self.resume)
+        return init_from.unsaved_length_scale(self.architecture, self.resume)
 
 
 def check_config(config: Config, for_gpu: bool | None = None) -> tuple[UserCode, str]:
@@ -95,7 +94,7 @@ def check_config(config: Config, for_gpu: bool | None = None) -> tuple[UserCode,
 def export_obstacle(config: Config, user: UserCode) -> str | None:
     """Why no export of this model could pass its check, if a class of the user's is to blame."""
     for key in user.classes:
-        from pretrain.hf.export_trial import NEEDED_TO_EXPORT, try_rules  # imports transformers
+        from pretrain.hf.exporting.trial import NEEDED_TO_EXPORT, try_rules  # imports transformers
 
         for _, text, remedy in try_rules(config, user, key, NEEDED_TO_EXPORT):
             if remedy:
@@ -134,13 +133,13 @@ def preflight(
     resume = target or find_resume(config.run_dir)
     if not resume:
         check_fresh_start(config.run_dir)
-    parent = lineage.find_parent(config) if config.init_from and not resume else None
+    parent = init_from.find_parent(config) if config.init_from and not resume else None
     before, first = resume or parent, sources[0].dataset
     tokenizer_dir = before.path / TOKENIZER if before else first.tokenizer_dir
     vocab_size = before.architecture.vocab_size if before else first.vocab_size
     architecture = architecture_from(config, vocab_size)
     if before:
-        architecture = lineage.continued_from(config, architecture, before)
+        architecture = init_from.continued_from(config, architecture, before)
 
     fingerprints = {source.name: source.dataset.fingerprint for source in sources}
     inherited = parent.positions if parent and config.init.data_position else {}
@@ -155,8 +154,8 @@ def preflight(
         origin = with_own_shuffles(config, sources, phases[-1].origin)
         phases[-1] = dataclasses.replace(phases[-1], origin=origin)
     if parent:
-        lineage.check_parent(config, architecture, user, parent)
-    description = Description(
+        init_from.check_parent(config, architecture, user, parent)
+    metadata = CheckpointMetadata(
         architecture,
         config.record(),
         first.bos_id,
@@ -175,6 +174,6 @@ def preflight(
     tokenizer = with_chat_template(tokenizer, sources)
     check_evaluation(config, tokenizer, runs_here=for_gpu is None)
     return RunSpec(
-        config, sources, mix, user, backend, description, tokenizer, resume, parent,
+        config, sources, mix, user, backend, metadata, tokenizer, resume, parent,
         steering, rewinds=target is not None, repeats=repeats,
     )  # fmt: skip

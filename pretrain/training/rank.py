@@ -1,7 +1,6 @@
 """One rank's process, from its start to its exit."""
 
 import contextlib
-import json
 import os
 import shutil
 import sys
@@ -11,16 +10,16 @@ from typing import TYPE_CHECKING, NoReturn
 
 from pretrain.config import Config
 from pretrain.config.steering import NO_STEERING, Steering
-from pretrain.errors import StoppedError, UserError
-from pretrain.parallel.failure import Failure, explain
+from pretrain.errors import RESUME_ME, Failure, StoppedError, UserError
+from pretrain.parallel.failure import explain
 from pretrain.parallel.imports import importing_frameworks
-from pretrain.parallel.launch import serve_rank
-from pretrain.parallel.signals import catching_stops, exit_stopped, exiting_on_stop
 from pretrain.parallel.watchdog import Watchdog, startup_timeout
 from pretrain.parallel.world import Channel, SharedError, check_devices, connect
+from pretrain.processes import tell_parent
 from pretrain.runs.folder import FAILURE, STACKS, check_run_folder, record_failure
 from pretrain.runs.lock import Lock, locked
 from pretrain.runs.rewinding import go_back
+from pretrain.signals import catching_stops, exit_stopped, exiting_on_stop
 
 from .fitting import check_fit
 from .preflight import RunSpec, preflight
@@ -85,7 +84,7 @@ class _Rank:
         with self.channel.sharing_errors():
             if self.number == 0:
                 self._take_folder()
-        self.owns_folder, self.watchdog.on_poll = True, self._follow_leaver
+        self.owns_folder, self.watchdog.on_poll = True, self._exit_if_rank_left
         check_devices(self.channel, device)
         spec = self._agreed_spec(steering)
         with self.channel.sharing_errors():
@@ -104,13 +103,13 @@ class _Rank:
         self._check_lock()
         with self.channel.sharing_errors():
             if self.number == 0:
-                go_back(self.config, trainer.step, spec.description.phases, spec.rewinds)
+                go_back(self.config, trainer.step, spec.metadata.phases, spec.rewinds)
         if spec.resume and trainer.step != spec.resume.step:  # that one proved to be damaged
-            trainer.follow(self._agreed_spec(steering))
+            trainer.set_spec(self._agreed_spec(steering))
         return trainer
 
     def fail(self, error: Exception) -> NoReturn:
-        self._follow_leaver()  # losing that rank is no failure
+        self._exit_if_rank_left()  # losing that rank is no failure
         failure = explain(error, self.number)
         shared = isinstance(error, SharedError) and not self.owns_folder
         if self.on_failure or self.number == 0 or not shared:
@@ -132,7 +131,7 @@ class _Rank:
                 (self.config.run_dir / STACKS / _STOPPED).touch()
         self._release()
 
-    def _follow_leaver(self) -> None:
+    def _exit_if_rank_left(self) -> None:
         if self.owns_folder and os.path.lexists(self.config.run_dir / STACKS / _STOPPED):
             exit_stopped(self._release)
 
@@ -183,15 +182,10 @@ class _Rank:
         os._exit(1)
 
 
-def rank_message(config: Config, steering: Steering) -> str:
-    """For `start_ranks`, which runs this module."""
-    return json.dumps([config.model_dump(mode="json"), steering.model_dump()])
-
-
-def _serve(message: str, rendezvous: str, on_failure: Callable[[Failure], None]) -> None:
-    config, steering = json.loads(message)
-    run_rank(Config(**config), rendezvous, on_failure, Steering(**steering))
-
-
-if __name__ == "__main__":
-    serve_rank(_serve)
+def serve_rank(rendezvous: str, config: Config, steering: Steering) -> NoReturn:
+    """Run as a child of `start_ranks`, which reports any failure."""
+    try:
+        run_rank(config, rendezvous, tell_parent, steering)
+    except StoppedError:
+        os._exit(RESUME_ME)
+    os._exit(0)  # unloading torch would take a second

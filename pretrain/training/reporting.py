@@ -30,7 +30,7 @@ _TOKENS_SHOWN = 32  # of each sequence of a skipped batch
 def reporting(spec: RunSpec, step: int) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Yield a function that takes each step's row of metrics."""
     config = spec.config
-    record = open_run_folder(config, step, spec.description.phases, spec.steering.rewind)
+    record = open_run_folder(config, step, spec.metadata.phases, spec.steering.rewind)
     print(*_opening_lines(spec, step), *steering_lines(spec, record), sep="\n", file=sys.stderr)
     if record.reached > step:
         print(f"The unsaved steps up to {record.reached:,} are trained again.", file=sys.stderr)

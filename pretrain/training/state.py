@@ -19,7 +19,7 @@ from pretrain.data.batches import MicroBatch
 from pretrain.errors import UserError
 from pretrain.parallel import patches
 from pretrain.parallel.world import Channel, all_reduce_sums
-from pretrain.runs.lineage import stored_name
+from pretrain.runs.init_from import stored_name
 
 from .held import held_pieces
 from .trainer import Trainer
@@ -31,8 +31,8 @@ def take_snapshot(trainer: Trainer) -> Snapshot:
     """All ranks call this."""
     spec, config = trainer.spec, trainer.spec.config
     every = config.checkpoint.milestone_every
-    description = dataclasses.replace(
-        spec.description,
+    metadata = dataclasses.replace(
+        spec.metadata,
         step=trainer.step,
         optimizer_steps=trainer.optimizer_steps,
         milestone=bool(every and trainer.step % every == 0),
@@ -41,7 +41,7 @@ def take_snapshot(trainer: Trainer) -> Snapshot:
         positions=spec.mix.positions(spec.phase.sequences(trainer.step).stop),
     )
     sources = spec.user_code.sources
-    return Snapshot(description, probe(trainer), copy_pieces(trainer), spec.tokenizer, sources)
+    return Snapshot(metadata, probe(trainer), copy_pieces(trainer), spec.tokenizer, sources)
 
 
 def restore(trainer: Trainer, channel: Channel) -> None:

@@ -12,16 +12,16 @@ from pretrain.checkpoint.format import DamagedCheckpointError
 from pretrain.config import Config
 from pretrain.config.steering import NO_STEERING, Steering
 from pretrain.errors import StoppedError, UserError
+from pretrain.evaluation.live.asking import ask_again, finish_evaluations
 from pretrain.parallel.launch import launched_ranks, start_ranks
-from pretrain.parallel.signals import catching_stops, exiting_on_stop, stop_requested
 from pretrain.runs.folder import IDENTITY, check_run_folder
 from pretrain.runs.lock import locked
+from pretrain.signals import catching_stops, exiting_on_stop, stop_requested
 
-from .evaluating import ask_again, finish_evaluations
 from .fitting import check_fit
 from .notices import without_effect
 from .preflight import RunSpec, preflight
-from .rank import rank_message, run_rank
+from .rank import run_rank, serve_rank
 
 
 def train(config: Config, steering: Steering = NO_STEERING) -> None:
@@ -61,7 +61,7 @@ def train(config: Config, steering: Steering = NO_STEERING) -> None:
             raise StoppedError
         else:
             check_fit(config, spec.architecture.vocab_size, ranks)
-            start_ranks(run_rank.__module__, ranks, rank_message(config, steering))
+            start_ranks(ranks, serve_rank, config, steering)
         finish_evaluations(config)
 
 

@@ -40,7 +40,7 @@ class Trainer:
         self.step = self.optimizer_steps = 0  # they differ by the steps that were skipped
         self.ring = parallel_state.get_context_parallel_group()
         self.data_rank = parallel_state.get_data_parallel_rank()
-        self.follow(spec)
+        self.set_spec(spec)
         self.model = Transformer(spec.architecture, spec.user_code.classes, spec.config, device)
         self.replicas = self.model.replicas
         if spec.resume is None and spec.parent is None:
@@ -52,9 +52,9 @@ class Trainer:
         if spec.config.train.spike_sigmas:
             patches.limit_gradient_norm(self.engine, lambda: self.spikes.limit())
 
-    def follow(self, spec: RunSpec) -> None:
+    def set_spec(self, spec: RunSpec) -> None:
         """Set up all that depends on which checkpoint the job begins with."""
-        self.spec, config, begins = spec, spec.config, spec.description
+        self.spec, config, begins = spec, spec.config, spec.metadata
         sharder = RingSharder(config, self.ring.rank(), spec.backend)
         self.loader = DataLoader(
             config, spec.sources, spec.phase, spec.mix, self.data_rank, sharder, self.device
@@ -92,7 +92,7 @@ class Trainer:
         return StepResult(loss, grad_norm, pairs, metrics | self._context_metrics(context))
 
     def _reach_penalty(self) -> float:
-        has_begun = self.step > self.spec.description.unpenalised_steps
+        has_begun = self.step > self.spec.metadata.unpenalised_steps
         return self.spec.config.train.reach_penalty * has_begun
 
     def validation_losses(self) -> dict[str, float]:

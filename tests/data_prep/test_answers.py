@@ -15,15 +15,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, processors
 
-from data_prep import assembly, lookup, tasks, tokenizer
-from data_prep.chat_template import ChatTemplate
+from data_prep.builtin import lookup
 from data_prep.errors import DataError
 from data_prep.inspection import counts, decoded_documents
+from data_prep.preparation import assembly, tasks
 from data_prep.prepare import Preparation, prepare
 from data_prep.readers.chats import content_of
-from data_prep.tokenizer import DocumentTokenizer
-from data_prep.tokenizer_sources import load_tokenizer
-from data_prep.train_tokenizer import train_tokenizer
+from data_prep.tokenization import tokenizer
+from data_prep.tokenization.chat_template import ChatTemplate
+from data_prep.tokenization.loading import load_tokenizer
+from data_prep.tokenization.tokenizer import DocumentTokenizer
+from data_prep.tokenization.training import train_tokenizer
 from tests.data_prep.corpora import save_tokenizer, small_bpe, stream, write_records
 
 EACH = "{% for m in messages %}TURN{% endfor %}"
@@ -220,7 +222,7 @@ def test_a_token_that_spans_the_boundary_is_a_target(tmp_path, monkeypatch):
     long = [("The first document. " * 200, False), ("naïve", True)] * 3
     whole = load_tokenizer(str(dataset.tokenizer_dir)).encode_answers(long)
     monkeypatch.setattr(tokenizer, "LONG_TEXT", 0)
-    monkeypatch.setattr("data_prep.long_text.PIECE", 4096)
+    monkeypatch.setattr("data_prep.tokenization.long_text.PIECE", 4096)
     in_pieces = load_tokenizer(str(dataset.tokenizer_dir)).encode_answers(long)
     assert [x.tolist() for x in in_pieces] == [x.tolist() for x in whole]
 

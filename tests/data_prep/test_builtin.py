@@ -7,10 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep import builtin, facts, lookup, tasks
+from data_prep import builtin
+from data_prep.builtin import facts, lookup
 from data_prep.errors import DataError
-from data_prep.inputs import find_files
+from data_prep.preparation import tasks
 from data_prep.prepare import prepare
+from data_prep.sources.inputs import find_files
 
 
 @given(st.integers(0, 10**9), st.integers(facts.SHORTEST_DOCUMENT, 3000))

@@ -2,8 +2,8 @@ import json
 import subprocess
 import sys
 
-from data_prep import tasks
 from data_prep.dataset import Dataset
+from data_prep.preparation import tasks
 from data_prep.prepare import prepare
 from pretrain.cli.main import main
 from tests.data_prep.corpora import TEXTS, json_lines, texts_of, write_corpus

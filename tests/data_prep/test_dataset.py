@@ -18,11 +18,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep import assembly, stored_files
 from data_prep.dataset import Dataset
 from data_prep.errors import DataError
-from data_prep.manifest import INDEX_ROW, SPLITS, StoredFile
+from data_prep.preparation import assembly
 from data_prep.prepare import prepare
+from data_prep.shards import stored_files
+from data_prep.shards.manifest import INDEX_ROW, SPLITS, StoredFile
 from tests.data_prep.corpora import save_tokenizer, small_bpe, stream, write_corpus
 
 SHARE = 0.3

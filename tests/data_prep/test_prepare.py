@@ -15,11 +15,12 @@ import webdataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data_prep import assembly, tasks, tokenizing, writer
 from data_prep import prepare as preparing
 from data_prep.errors import DataError
 from data_prep.inspection import counts
+from data_prep.preparation import assembly, tasks, tokenizing
 from data_prep.prepare import Preparation, prepare
+from data_prep.shards import writer
 from tests.data_prep.corpora import (
     TEXTS,
     json_lines,

@@ -6,8 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from decay_attention import attention, cpu_tiles, operators, triton_backend, triton_schedule_kernels
-from decay_attention.triton_tuning import Launch, Tuning
+from decay_attention import attention, operators
+from decay_attention.cpu import tiles as cpu_tiles
+from decay_attention.triton import backend as triton_backend
+from decay_attention.triton import schedule_kernels as triton_schedule_kernels
+from decay_attention.triton.tuning import Launch, Tuning
 
 from .cases import DECAYS, FAST, WINDOWS, assert_matches, exact, make_inputs, run
 

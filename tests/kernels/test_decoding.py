@@ -45,7 +45,7 @@ def small_grain(monkeypatch):
     """Short caches then take the ways that long ones do."""
     monkeypatch.setattr(one_query, "NEAR", 16)
     monkeypatch.setattr(one_query, "GRAIN", 16)
-    monkeypatch.setattr("decay_attention.triton_decoding._MOST_PARTS", 2)
+    monkeypatch.setattr("decay_attention.triton.decoding._MOST_PARTS", 2)
     monkeypatch.setattr(one_query, "CALL_COST", 256)
 
 

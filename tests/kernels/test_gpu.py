@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 
 from decay_attention import attention, choose_backend, ring_attention
-from decay_attention.method_table import METHODS
+from decay_attention.context.method_table import METHODS
+from tests.kernels.context.test_ring import assert_ring_matches
+from tests.kernels.stock.test_varlen import attended, packed
 
 from ..ranks import on_ranks
 from .cases import DECAYS, assert_matches, exact, make_inputs, run
-from .test_ring import assert_ring_matches
-from .test_varlen import attended, packed
 
 pytestmark = pytest.mark.gpu
 needs_flash = pytest.mark.skipif(not importlib.util.find_spec("flash_attn"), reason="no flash-attn")

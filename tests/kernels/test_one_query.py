@@ -5,7 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from decay_attention import attention, cpu_backend
+from decay_attention import attention
+from decay_attention.cpu import backend as cpu_backend
 
 from .cases import DECAYS, WINDOWS, assert_matches, exact, make_inputs
 

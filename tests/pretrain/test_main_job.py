@@ -12,7 +12,7 @@ from data_prep.dataset import Dataset
 from data_prep.prepare import prepare
 from pretrain.config.evaluation import EvaluationConfig
 from pretrain.evaluation.evaluate import evaluate
-from pretrain.hf.export import export
+from pretrain.hf.exporting.export import export
 from pretrain.runs.metrics import read_metrics
 from pretrain.runs.rows import read_rows
 from pretrain.training.rank import run_rank

@@ -15,9 +15,9 @@ from backports import zstd
 
 from pretrain.checkpoint.finding import latest_checkpoint
 from pretrain.cli.main import main
-from pretrain.cluster.sweep import expand
 from pretrain.config.files import parse_config
 from pretrain.doctor.checks import examine
+from pretrain.pipeline.sweep import expand
 from pretrain.runs.loading import load_config
 from tests.pretrain.small_runs import run_to_end
 from tests.ranks import on_ranks

@@ -15,7 +15,7 @@ import psutil
 import pytest
 import torch
 
-from decay_attention import triton_tuning
+from decay_attention.triton import tuning as triton_tuning
 from pretrain.planning.rates import read_gpu_check
 
 ROOT = Path(__file__).parents[2]
@@ -145,7 +145,7 @@ def test_a_crashed_or_overdue_section_loses_only_itself(tool, tmp_path, monkeypa
 
 def plant(monkeypatch, change):
     """`change` alters the gradient of k that the Triton backend gives for a block."""
-    from decay_attention import triton_backend
+    from decay_attention.triton import backend as triton_backend
 
     backward = triton_backend.backward
 

@@ -13,9 +13,10 @@ import torch.distributed as dist
 from bench_attention import TOLERANCE
 from torch import Tensor
 
-from decay_attention import operators, routes, zigzag_split
+from decay_attention import operators, zigzag_split
 from decay_attention.arguments import Inputs
-from decay_attention.boundaries import Boundaries
+from decay_attention.context import routes
+from decay_attention.context.boundaries import Boundaries
 
 
 class _Member(NamedTuple):

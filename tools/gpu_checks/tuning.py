@@ -10,8 +10,9 @@ import compile_kernels
 import torch
 from bench_attention import DEVICE, seconds
 
-from decay_attention import backends, triton_tuning
-from decay_attention.triton_tuning import Launch, Tuning, overridden
+from decay_attention import backends
+from decay_attention.triton import tuning as triton_tuning
+from decay_attention.triton.tuning import Launch, Tuning, overridden
 
 from .cases import ERROR_LIMIT, Call, Case, error, same_bits
 from .report import TILES

@@ -9,8 +9,8 @@ from typing import Any
 
 from pretrain.checkpoint.finding import checkpoint_path
 from pretrain.config import Config
-from pretrain.hf.export import export
-from pretrain.parallel.failure import Failure
+from pretrain.errors import Failure
+from pretrain.hf.exporting.export import export
 from pretrain.parallel.imports import importing_frameworks
 from pretrain.runs.metrics import read_metrics
 from pretrain.training.rank import run_rank

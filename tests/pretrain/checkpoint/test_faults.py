@@ -29,10 +29,10 @@ def kill_while_sealing(step):
 
     seal = saving.seal
 
-    def patched(folder, description, *others):
-        if description.step == step:
+    def patched(folder, metadata, *others):
+        if metadata.step == step:
             os.kill(os.getpid(), signal.SIGKILL)
-        seal(folder, description, *others)
+        seal(folder, metadata, *others)
 
     saving.seal = patched
 

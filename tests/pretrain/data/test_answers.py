@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from data_prep import builtin
 from data_prep.prepare import prepare
-from data_prep.tokenizer_sources import load_tokenizer
+from data_prep.tokenization.loading import load_tokenizer
 from pretrain.checkpoint.finding import latest_checkpoint
 from pretrain.cli.main import main
 from pretrain.data import cut_answers
@@ -21,7 +21,7 @@ from pretrain.data.loader import validation_sequences
 from pretrain.data.packed_windows import PackedWindows
 from pretrain.data.sources import Source, with_chat_template
 from pretrain.errors import UserError
-from pretrain.evaluation.corpus import documents
+from pretrain.evaluation.tasks.corpus import documents
 from pretrain.model.loss import IGNORED
 from pretrain.training.preflight import preflight
 from tests.data_prep.corpora import LIKE_LLAMA, save_sentencepiece, write_records

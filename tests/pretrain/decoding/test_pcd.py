@@ -269,7 +269,7 @@ def test_under_transformers_4():
         "sys.exit(pytest.main(sys.argv[1:]))"
     )
     files = [Path(__file__), Path(__file__).with_name("test_baselines.py")]
-    files.append(ROOT / "tests/pretrain/hf/test_model.py")
+    files.append(ROOT / "tests/pretrain/hf/modeling/test_model.py")
     chosen = ["-q", "-p", "no:cacheprovider", "-p", "pytest_timeout", "-k", "not transformers_4"]
     path = os.pathsep.join([str(older), str(ROOT / "kernels")])
     result = subprocess.run(

@@ -5,10 +5,10 @@ import functools
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from data_prep.tokenizer import END_OF_TEXT, ByteTokenizer
+from data_prep.tokenization.tokenizer import END_OF_TEXT, ByteTokenizer
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
-from pretrain.hf.configuration_decay import DecayConfig
-from pretrain.hf.modeling_decay import DecayForCausalLM
+from pretrain.hf.modeling.configuration_decay import DecayConfig
+from pretrain.hf.modeling.modeling_decay import DecayForCausalLM
 
 BASE, SPAN, END = 1e6, 16, 256
 SIZES = {

@@ -12,13 +12,13 @@ import pytest
 import torch
 from scipy import stats
 
-from data_prep import facts
+from data_prep.builtin import facts
 from pretrain.cli.main import main
 from pretrain.decoding import PCD
-from pretrain.evaluation import perplexity
-from pretrain.evaluation.corpus import documents, held_out
 from pretrain.evaluation.devices import run_parts
-from pretrain.evaluation.inside import look_inside
+from pretrain.evaluation.tasks import perplexity
+from pretrain.evaluation.tasks.corpus import documents, held_out
+from pretrain.evaluation.tasks.inside import look_inside
 from pretrain.runs.rows import read_rows
 from tests.pretrain.decoding.tiny import build, byte_tokenizer
 

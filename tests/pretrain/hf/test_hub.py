@@ -10,8 +10,8 @@ import threading
 
 import pytest
 
-from pretrain.hf.export import export
-from tests.pretrain.hf.test_sources import source
+from pretrain.hf.exporting.export import export
+from tests.pretrain.hf.importing.test_sources import source
 
 COMMIT = "a" * 40
 # huggingface_hub reads HF_ENDPOINT when it is imported, so the commands share one new process.

@@ -13,18 +13,18 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 
 from data_prep.errors import DataError
 from data_prep.prepare import prepare
-from data_prep.tokenizer_sources import load_tokenizer
+from data_prep.tokenization.loading import load_tokenizer
 from pretrain.checkpoint.finding import checkpoint_path
 from pretrain.config.evaluation import EvaluationConfig
 from pretrain.errors import UserError
 from pretrain.evaluation import evaluated_model
-from pretrain.hf import export_cache
-from pretrain.hf.export import export
-from pretrain.hf.import_model import import_model
+from pretrain.hf.exporting import cache as export_cache
+from pretrain.hf.exporting.export import export
+from pretrain.hf.importing.import_model import import_model
 from pretrain.hf.loading import load_model
 from tests.data_prep.corpora import digit_triples, save_tokenizer, write_records
-from tests.pretrain.hf.test_import import BANDS, FACTORS, SHORT, saved
-from tests.pretrain.hf.test_sources import OWN_CODE, imported, source
+from tests.pretrain.hf.importing.test_import import BANDS, FACTORS, SHORT, saved
+from tests.pretrain.hf.importing.test_sources import OWN_CODE, imported, source
 from tests.pretrain.small_runs import in_layout, metrics_of, small_config
 
 TOKENS = torch.arange(100)[None]
@@ -70,7 +70,7 @@ def test_a_load_that_leaves_a_weight_unfilled_is_refused(tmp_path, kind, damage,
 UNDER_VERSION_4 = """
 import pathlib, sys, pytest, torch, transformers
 from pretrain.errors import UserError
-from pretrain.hf.import_model import import_model
+from pretrain.hf.importing.import_model import import_model
 from pretrain.hf.loading import load_model
 
 assert transformers.__version__.startswith("4")
@@ -200,7 +200,7 @@ def test_an_older_import_opens_and_older_codes_export_is_not_used(tmp_path, monk
         )
         imported(tmp_path)[0].rename(step)
         older.setattr(export_cache, "_exporting_code", bytes)
-        older.setattr("pretrain.hf.export.token_ids", lambda *_: {"is_faulty": True})
+        older.setattr("pretrain.hf.exporting.export.token_ids", lambda *_: {"is_faulty": True})
         assert load_model(str(step))[0].config.is_faulty
     config = load_model(str(step))[0].config
     assert (config.model_type, hasattr(config, "is_faulty")) == ("mistral", False)

@@ -7,14 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from decay_attention import zigzag_split
-from decay_attention.zigzag import zigzag_before
+from decay_attention.context.zigzag import zigzag_before
 from pretrain.errors import UserError
 from pretrain.model.local_mixing import Recent
 from pretrain.runs.loading import load_config
 from pretrain.training.preflight import check_config
 from tests.pretrain.decoding import formulas
 from tests.pretrain.decoding.tiny import assert_close, build
-from tests.pretrain.hf.test_model import CACHE, TOKENS, hybrid, new_cache
+from tests.pretrain.hf.modeling.test_model import CACHE, TOKENS, hybrid, new_cache
 from tests.ranks import on_ranks
 
 

@@ -8,8 +8,8 @@ from pretrain.checkpoint.finding import latest_checkpoint
 from pretrain.data.batches import pack
 from pretrain.decoding import PCD
 from pretrain.errors import UserError
-from pretrain.hf.export import export
-from pretrain.hf.import_model import import_model
+from pretrain.hf.exporting.export import export
+from pretrain.hf.importing.import_model import import_model
 from pretrain.hf.loading import load_model
 from pretrain.runs.loading import load_config
 from pretrain.runs.metrics import read_metrics
@@ -17,7 +17,7 @@ from pretrain.training.preflight import check_config, preflight
 from tests.pretrain.decoding import formulas
 from tests.pretrain.decoding.test_pcd import check_steps
 from tests.pretrain.decoding.tiny import BASE, SPAN, assert_close, build
-from tests.pretrain.hf.test_model import TOKENS
+from tests.pretrain.hf.modeling.test_model import TOKENS
 from tests.pretrain.small_runs import PENALTY, in_layout, metrics_of, small_config
 from tests.pretrain.steering import Run, launch
 

@@ -15,7 +15,7 @@ from scipy.stats import ttest_rel
 
 from data_prep.prepare import prepare
 from pretrain.cli.main import main
-from pretrain.config.run import essentials
+from pretrain.config.run import experiment_settings
 from pretrain.report.history import history_of, read_results
 from pretrain.report.names import names_of
 from pretrain.report.paired import Baseline, _plainness
@@ -133,7 +133,7 @@ def test_it_opens_on_the_comparison_and_has_no_empty_section(sweep, tmp_path, ca
 def test_runs_are_named_by_what_differs(names):
     plain = ["model.encoding=rope", "model.length_scale=none"]
     configs = (load_config("tiny", [*plain, *x.split()]) for x in names)
-    assert names_of([essentials(x.record()) for x in configs]) == list(names.values())
+    assert names_of([experiment_settings(x.record()) for x in configs]) == list(names.values())
 
 
 def test_differences_are_paired_by_seed_and_by_sample(sweep, tmp_path):

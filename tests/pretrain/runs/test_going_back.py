@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pretrain.checkpoint.history import Phase, StoredSource
+from pretrain.checkpoint.phases import Phase, StoredSource
 from pretrain.config import Config
 from pretrain.errors import UserError
-from pretrain.runs.backlog import Request, due_steps
+from pretrain.runs.backlog import PendingEvaluation, due_steps
 from pretrain.runs.folder import SKIPPED, check_fresh_start, open_run_folder, read_record
 from pretrain.runs.metrics import append_metrics, read_metrics
 from pretrain.runs.rewinding import go_back, rewind_target
@@ -61,7 +61,7 @@ def test_an_mlflow_run_never_gets_two_values_for_a_step_and_no_curve_is_lost(job
 
 def test_a_requeue_in_another_layout_stays_the_same_run(tmp_path):
     key = job(tmp_path, 0, 10).key
-    Request(tmp_path, 10).open()
+    PendingEvaluation(tmp_path, 10).open()
     with (tmp_path / SKIPPED).open("ab") as file:
         file.write(b"\0\0\n")
     record = job(tmp_path, 4, 6, parallel={"data": 2}, checkpoint={"keep": 5})

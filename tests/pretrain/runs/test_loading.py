@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from pretrain.cluster.sweep import expand
 from pretrain.errors import UserError
+from pretrain.pipeline.sweep import expand
 from pretrain.runs.folder import IDENTITY, open_run_folder
 from pretrain.runs.loading import load_config
 from pretrain.training.preflight import preflight

@@ -16,7 +16,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrain.checkpoint.history import Phase, StoredSource
+from pretrain.checkpoint.phases import Phase, StoredSource
 from pretrain.cli.main import main
 from pretrain.config import Config
 from pretrain.errors import UserError

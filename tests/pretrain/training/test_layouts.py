@@ -11,7 +11,7 @@ from pretrain.checkpoint.finding import checkpoint_paths
 from pretrain.checkpoint.format import Checkpoint
 from pretrain.hf.loading import load_model
 from pretrain.runs.loading import load_config
-from tests.kernels.test_varlen import stand_ins
+from tests.kernels.stock.test_varlen import stand_ins
 from tests.pretrain.small_runs import (
     HYBRID,
     PENALTY,

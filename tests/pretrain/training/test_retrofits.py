@@ -10,8 +10,8 @@ from data_prep.prepare import prepare
 from pretrain.checkpoint.finding import latest_checkpoint
 from pretrain.cli.main import main
 from pretrain.errors import UserError
-from pretrain.hf.export import export
-from pretrain.hf.import_model import import_model
+from pretrain.hf.exporting.export import export
+from pretrain.hf.importing.import_model import import_model
 from pretrain.hf.loading import load_model
 from pretrain.hf.rescaling import Rescaling
 from pretrain.runs.metrics import read_metrics
@@ -20,7 +20,7 @@ from pretrain.training.preflight import preflight
 from tests.pretrain.attempts import KEYS, attempt
 from tests.pretrain.decoding import formulas
 from tests.pretrain.decoding.tiny import PROMPTS, assert_close, build
-from tests.pretrain.hf.test_import import loss_of, saved
+from tests.pretrain.hf.importing.test_import import loss_of, saved
 from tests.pretrain.small_runs import (
     SMALL,
     USER_ENCODING,

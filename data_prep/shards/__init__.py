@@ -1,0 +1,1 @@
+"""The stored format of a data set. docs/shards.md describes it."""

@@ -1,0 +1,1 @@
+"""Find a corpus's files: in folders, behind URLs, and among named splits."""

@@ -1,0 +1,1 @@
+"""Tokenizers: loading one, training one, and applying its chat template."""

@@ -1,0 +1,1 @@
+"""Context parallelism: the ways to split a sequence over ranks."""

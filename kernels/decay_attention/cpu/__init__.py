@@ -1,0 +1,1 @@
+"""The backend in plain torch. It is tuned for CPUs, and runs on any device."""

@@ -1,0 +1,164 @@
+"""torch's own kernels, for blocks with no decay whose documents the host knows. Not run on a GPU.
+
+A block whose rows are each one document goes to cuDNN, unless a window cuts it, and any other to
+torch's variable-length FlashAttention. These are the operators under SDPA and `varlen_attn`, since
+a ring hop must hand the whole row's log-sum-exp to the backward pass.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from ..block import (
+    Block,
+    Gradients,
+    Partial,
+    Segments,
+    Upstream,
+    cut,
+    cut_gradients,
+    laid_out_like,
+    pairs_between,
+    working_dtype,
+)
+from .bands import band_pairs, banded_backward, banded_forward, segments_of
+
+aten = torch.ops.aten
+
+
+def forward(block: Block, running: Partial | None, dtype: torch.dtype) -> tuple[Partial, Tensor]:
+    if running is not None and _is_empty(block):
+        return running, running.lse.new_zeros(running.lse.shape[:2], dtype=torch.long)
+    if parts := _parts_for_cudnn(block):
+        (diagonal, _), (past, _) = parts
+        total, pairs = forward(diagonal, running, working_dtype(block.queries.q))
+        return total, pairs + forward(past, total, total.out.dtype)[1]
+    return banded_forward(_forward, block, running, dtype)
+
+
+def backward(
+    block: Block, upstream: Upstream, totals: Gradients | None, dtype: torch.dtype
+) -> Gradients:
+    if totals is not None and _is_empty(block):
+        return totals
+    if totals is not None and (parts := _parts_for_cudnn(block)):
+        for part, columns in parts:
+            backward(part, upstream, cut_gradients(totals, slice(None), columns), dtype)
+        return totals
+    return banded_backward(_backward, block, upstream, totals, dtype)
+
+
+def _forward(block: Block, left: int | None, dtype: torch.dtype) -> tuple[Partial, Tensor]:
+    segments, (batch, heads, m, _) = segments_of(block), block.queries.q.shape
+    q, k, v = _dense(block.queries.q, block.keys.k, block.keys.v)
+    if left is None and segments.whole and _suits_cudnn(block, q, k, v):
+        out, lse, *_ = aten._scaled_dot_product_cudnn_attention(
+            q, k, v, None, True, 0.0, block.causal, scale=block.scale
+        )
+        lse = lse.view(batch, heads, m)
+    else:
+        out, lse, *_ = aten._flash_attention_forward(
+            *map(_packed, (q, k, v)), *_layout(segments), 0.0, block.causal, False,
+            scale=block.scale, **_window(block, left),
+        )  # fmt: skip
+        out, lse = _unpacked(out, batch), lse.unflatten(1, (batch, m)).transpose(0, 1)
+        lse = lse.nan_to_num(math.nan, -math.inf, -math.inf)  # it marks an empty row with +inf
+    pairs = _pairs(block, segments, left).view(batch, 1, -1).sum(-1).expand(-1, heads)
+    return Partial(out.to(dtype), lse, None), pairs
+
+
+def _backward(block: Block, left: int | None, upstream: Upstream, dtype: torch.dtype) -> Gradients:
+    segments = segments_of(block)
+    vectors = _dense(upstream.d_out, block.queries.q, block.keys.k, block.keys.v, upstream.out)
+    d_out, q, k, v, out = vectors
+    seed = q.new_empty(2, dtype=torch.uint64)  # only dropout reads it
+    if left is None and segments.whole and _suits_cudnn(block, q, k, v):
+        # torch caches cuDNN's plan by the strides of q, k and v, so these must be as in SDPA.
+        d_out, out = (laid_out_like(torch.empty_like(q, device="meta"), x) for x in (d_out, out))
+        seed = seed.view(torch.long)
+        results = aten._scaled_dot_product_cudnn_attention_backward(
+            d_out, q, k, v, out, upstream.lse.contiguous()[..., None],
+            seed[0], seed[1], None, None, None, q.shape[2], k.shape[2], 0.0, block.causal,
+            scale=block.scale,
+        )  # fmt: skip
+    else:
+        lse = upstream.lse.transpose(0, 1).flatten(1).contiguous()
+        results = aten._flash_attention_backward(
+            *map(_packed, vectors), lse, *_layout(segments), 0.0, block.causal, seed, seed[0],
+            scale=block.scale, **_window(block, left),
+        )  # fmt: skip
+        results = [_unpacked(x, len(q)) for x in results]
+    dq, dk, dv = (x.to(dtype) for x in results)
+    return Gradients(dq, None, None, dk, dv, None, None)
+
+
+def _pairs(block: Block, segments: Segments, left: int | None) -> Tensor:
+    """In parts, with as many for each row."""
+    keys = segments.key_offsets.diff().long()
+    if _is_prefix(block):
+        return band_pairs(segments.query_offsets.diff().long(), keys, True, left)
+    if block.causal:  # a segment's queries are its keys, so a band counts as its last rows do
+        return pairs_between(keys if left is None else keys.clamp(max=left + 1), keys, True)
+    if left is None:
+        return segments.query_offsets.diff() * keys
+    widths = torch.arange(left + 1, left + 1 + segments.longest_query, device=keys.device)
+    return widths.minimum(keys[1::3, None])  # all of a row's queries are in its middle segment
+
+
+def _is_prefix(block: Block) -> bool:
+    return block.causal and block.queries.q.shape[2] < block.keys.k.shape[2]
+
+
+def _parts_for_cudnn(block: Block) -> list[tuple[Block, slice]]:
+    """cuDNN's causal mask needs m = n, so a prefix goes as two blocks, each with its columns."""
+    if not _is_prefix(block) or block.segments is None or not block.segments.whole:
+        return []
+    queries, keys = block.queries._replace(doc=None), block.keys._replace(doc=None)
+    m, n = queries.q.shape[2], keys.k.shape[2]
+    if (block.window or n) < n:
+        return []
+    block = block._replace(queries=queries, window=None, segments=None)
+    parts = [
+        (block._replace(keys=cut(keys, columns), causal=causal), columns)
+        for columns, causal in ((slice(n - m, n), True), (slice(n - m), False))
+    ]
+    return parts if all(_suits_cudnn(x, queries.q, *x.keys[:2]) for x, _ in parts) else []
+
+
+def _is_empty(block: Block) -> bool:
+    return block.segments is not None and not block.segments.longest_query
+
+
+def _window(block: Block, left: int | None) -> dict[str, int]:
+    if left is None:
+        return {}
+    return {"window_size_left": left, "window_size_right": 0 if block.causal else -1}
+
+
+def _layout(segments: Segments) -> tuple[Tensor, Tensor, int, int]:
+    # At a longest query of 1, FlashAttention takes every segment to have one query.
+    return *segments[:2], max(segments.longest_query, 2), segments.longest_key
+
+
+def _suits_cudnn(block: Block, q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Before Hopper it is no faster than FlashAttention."""
+    if backends.architecture(q.device) < 90 or _is_prefix(block):
+        return False
+    grouped = q.shape[1] != k.shape[1]
+    call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, block.causal, grouped)
+    return torch.backends.cuda.can_use_cudnn_attention(call)
+
+
+def _dense(*vectors: Tensor) -> list[Tensor]:
+    return [x if x.stride(3) == 1 else x.contiguous() for x in vectors]
+
+
+def _packed(vectors: Tensor) -> Tensor:
+    """[batch, heads, tokens, d] to [batch · tokens, heads, d]."""
+    return vectors.transpose(1, 2).flatten(0, 1)
+
+
+def _unpacked(vectors: Tensor, batch: int) -> Tensor:
+    return vectors.unflatten(0, (batch, -1)).transpose(1, 2)

@@ -1,0 +1,1 @@
+"""`evaluation.every`: evaluate a run's steps while it trains. `runs/backlog.py` keeps the list."""

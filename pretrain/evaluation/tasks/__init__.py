@@ -1,0 +1,1 @@
+"""What a model is tested on, and how each task is scored."""

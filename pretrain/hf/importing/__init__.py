@@ -1,0 +1,1 @@
+"""Turn a Hugging Face model into a checkpoint."""

@@ -1,0 +1,1 @@
+"""The model as transformers runs it. These files are copied into exports."""

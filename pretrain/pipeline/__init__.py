@@ -1,0 +1,1 @@
+"""A config's stages from raw text to a report, sweeps of configs, and running them here."""

@@ -1,0 +1,256 @@
+"""The commands that take a config from raw text to its results, checked, and which are done."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from data_prep.errors import DataError
+from data_prep.prepare import Preparation
+from data_prep.shards.manifest import MANIFEST
+from data_prep.sources.inputs import find_files
+from data_prep.sources.remote import is_url, shown
+from pretrain.checkpoint.finding import checkpoint_path, latest_checkpoint
+from pretrain.config import Config
+from pretrain.config.data import SourceConfig
+from pretrain.config.evaluation import EvaluationConfig
+from pretrain.config.steering import NO_STEERING, Steering
+from pretrain.data.downloads import staged_tasks
+from pretrain.data.staging import downloads, resolve, with_resolved_files
+from pretrain.errors import UserError
+from pretrain.evaluation.live.checks import check_suits_model
+from pretrain.evaluation.store import RESULTS, may_be_wrong
+from pretrain.jobs import (
+    EvalCommand,
+    EvaluateSettings,
+    ExportSettings,
+    PrepareSettings,
+    StageSettings,
+)
+from pretrain.runs.backlog import due_steps
+from pretrain.runs.evaluations import EVALUATIONS
+from pretrain.runs.folder import check_run_folder
+from pretrain.runs.rewinding import rewind_target
+from pretrain.runs.rows import read_rows
+from pretrain.slurm.freezing import CONFIG, freeze_tasks
+from pretrain.slurm.site import SiteProfile
+
+from .parent import tokenizer_name
+from .training_check import check_training
+
+
+class Stage(NamedTuple):
+    label: str
+    work: list[str] | StageSettings  # the arguments of `pretrain`, or what `pretrain stage` takes
+    output: Path  # what exists once it is done
+    done: bool
+    owner: Path  # the run, or a data set, which several runs may wait for
+    after: tuple[str, ...] = ()
+    needs: Literal["cpus", "ranks", "a device"] = "cpus"
+    parts: int = 1  # above 1, so many jobs each take a `--part`
+    progress: Path | None = None  # as `Job.progress`
+    recipe: str = ""  # of a data set: a digest of what it is made from
+
+    @property
+    def arguments(self) -> list[str]:
+        """For `pretrain`, in a folder that has the frozen config and `stage_files`."""
+        return self.work if isinstance(self.work, list) else ["stage", f"{self.label}.json"]
+
+    def paths(self) -> list[Path]:
+        """The absolute paths in its settings, for a container to mount."""
+        names = [] if isinstance(self.work, list) else self.work.paths()
+        return list(filter(Path.is_absolute, map(Path, names)))
+
+
+def stage_files(stages: Iterable[Stage]) -> dict[str, bytes]:
+    """Each stage's settings, and the user's tasks that they name."""
+    files: dict[str, bytes] = {}
+    for stage in stages:
+        work = stage.work
+        if isinstance(work, EvaluateSettings | EvalCommand):
+            evaluation, tasks = freeze_tasks(work.evaluation)
+            work, files = work.model_copy(update={"evaluation": evaluation}), files | tasks
+        if not isinstance(work, list):
+            files[f"{stage.label}.json"] = work.model_dump_json(indent=1).encode()
+    return files
+
+
+def plan_stages(
+    config: Config,
+    site: SiteProfile,
+    steering: Steering = NO_STEERING,
+    others: Sequence[Config] = (),
+) -> list[Stage]:
+    """Raises `UserError` or `DataError` for whatever would stop a stage, and writes nothing.
+
+    `others` are configs of the same run, which differ only in their evaluation.
+    """
+    cells = [config, *others]
+    needed = dict.fromkeys(x for cell in cells for x in downloads(cell)) if site.offline else {}
+    if missing := [x.shown for x in needed if not x.is_staged]:
+        raise UserError(
+            f"the site is offline, and {', '.join(missing)} is not in {config.staging_dir}; "
+            "run `pretrain fetch` with this config first"
+        )
+    check_run_folder(config.run_dir)
+    preparations = {
+        name: preparation
+        for name, source in config.data.named_sources().items()
+        if (preparation := _preparation(config, source))
+    }
+    check_training(config, preparations, site, steering)
+    stages = [x for name in preparations for x in _prepare(config, name, preparations[name], site)]
+
+    run, target = config.run_dir, rewind_target(config, steering.rewind)
+    newest = target or latest_checkpoint(run)
+    step = max(config.train.last_step, newest.step if newest else 0)
+    last, reached = checkpoint_path(run, step), bool(newest and newest.step == step)
+    trained = reached and not target  # a rewind is the training job's work, even with no step left
+    after, progress = tuple(stage.label for stage in stages), run / "checkpoints" / "step-*"
+    arguments = ["train", CONFIG, *steering.flags()]
+    stages.append(Stage("train", arguments, last, trained, run, after, "ranks", 1, progress))
+    export = ExportSettings(run_dir=run, step=step)
+    exported = reached and export.out.exists()
+    stages.append(Stage("export", export, export.out, exported, run, ("train",)))
+    evaluated = [cell for cell in cells if cell.evaluation.tasks]
+    return stages + (_evaluate(evaluated, site, step, trained) if evaluated else [])
+
+
+def evaluation_of(config: Config, step: int) -> EvaluateSettings:
+    return EvaluateSettings(
+        run_dir=config.run_dir,
+        step=step,
+        evaluation=with_resolved_files(config),
+        trust_remote_code=bool(config.model.user_classes),  # it is the user's own
+        staging_dir=config.staging_dir,
+    )
+
+
+def check_evaluation_inputs(settings: EvaluationConfig) -> None:
+    for text in settings.decoder_grid():
+        from pretrain.decoding import decoder_named  # imports transformers
+
+        decoder_named(text)
+    for name in settings.files().values():
+        _check_no_secret(name)
+        find_files([name])
+    for task in settings.own_tasks().values():
+        from pretrain.evaluation.tasks.user_task import load_task  # imports transformers
+
+        load_task(task.path, task.cls)
+
+
+def scoring_stages(
+    work: EvaluateSettings | EvalCommand,
+    owner: Path,
+    site: SiteProfile,
+    done: bool = False,
+    after: tuple[str, ...] = (),
+    suffix: str = "",
+) -> list[Stage]:
+    results, progress = work.out / RESULTS, work.out / "*.jsonl"
+    last = Stage(f"evaluate{suffix}", work, results, done, owner, after, "a device", 1, progress)
+    if (parts := min(work.evaluation.jobs, site.array_size)) > 1:
+        first = last._replace(label=f"score{suffix}", parts=parts)
+        return [first, last._replace(after=(first.label,))]
+    return [last]
+
+
+def _evaluate(cells: list[Config], site: SiteProfile, step: int, trained: bool) -> list[Stage]:
+    run, stages, lasts = cells[0].run_dir, list[Stage](), dict[Path, Stage]()
+    works = [evaluation_of(config, step) for config in cells]
+    superseded = _superseded(run, [work.out / RESULTS for work in works])
+    for config, work in zip(cells, works, strict=True):
+        check_suits_model(config)
+        check_evaluation_inputs(work.evaluation)
+        staged = staged_tasks(work.evaluation, config.staging_dir)
+        unstaged = [x for x in work.evaluation.harness_tasks() if x not in staged]
+        if site.offline and unstaged:  # no refusal, since the Hugging Face cache may have them
+            print(
+                f"warning: the site is offline, and lm-eval's {', '.join(unstaged)} is not in "
+                f"{config.staging_dir}; run `pretrain fetch` with this config first",
+                file=sys.stderr,
+            )
+        if (results := work.out / RESULTS) in lasts:
+            continue
+        done = trained and results.exists() and not (config.evaluation.every and due_steps(run))
+        done = done and results not in superseded and not any(map(may_be_wrong, read_rows(results)))
+        suffix = f"_{len(lasts) + 1}" if lasts else ""
+        stages += scoring_stages(work, run, site, done, ("export",), suffix)
+        lasts[results] = stages[-1]
+    report = run / "report.html"
+    done = report.exists() and all(
+        x.done and report.stat().st_mtime >= x.output.stat().st_mtime for x in lasts.values()
+    )
+    arguments, after = ["report", str(run), f"--out={report}"], (x.label for x in lasts.values())
+    return [*stages, Stage("report", arguments, report, done, run, tuple(after))]
+
+
+def _superseded(run: Path, files: list[Path]) -> set[Path]:
+    """Results that the report would not show, since the run has later ones on another text."""
+
+    def bases(path: Path) -> list[tuple[Any, ...]]:
+        return [(row.get("step"), row.get("task"), row.get("basis")) for row in read_rows(path)]
+
+    shown = {(step, task): basis for step, task, basis in bases(run / EVALUATIONS)}
+    ours = {path: bases(path) for path in files}
+    wanted = set().union(*ours.values())
+    return {
+        path
+        for path, rows in ours.items()
+        if any((step, task, shown.get((step, task), own)) not in wanted for step, task, own in rows)
+    }
+
+
+def _check_no_secret(name: str) -> None:
+    if is_url(name) and shown(name) != name:
+        raise UserError(
+            f"the URL of {shown(name)} has a password or a query, which a job's files would "
+            "show; run `pretrain fetch` with this config first"
+        )
+
+
+def check_shared_data(plans: Iterable[list[Stage]]) -> None:
+    recipes: dict[Path, str] = {}
+    for stage in (stage for stages in plans for stage in stages if stage.recipe):
+        if recipes.setdefault(stage.owner.resolve(), stage.recipe) != stage.recipe:
+            raise UserError(
+                f"{stage.owner} would be prepared in two ways; give each of them its own path"
+            )
+
+
+def _preparation(config: Config, source: SourceConfig) -> Preparation | None:
+    """None if the source has no inputs, or is known to have been prepared from them."""
+    if not source.inputs:
+        return None
+    try:
+        preparation = _prepare_settings(config, source).preparation()
+        return None if preparation.is_prepared() else preparation
+    except DataError as error:
+        if not source.is_prepared:
+            raise
+        raise type(error)(f"{error} To use {source.path} as it is, remove its `inputs`.") from None
+
+
+def _prepare_settings(config: Config, source: SourceConfig) -> PrepareSettings:
+    shared = config.data.model_dump(include={"skip_bad", "deduplicate", "validation_share"})
+    return PrepareSettings(
+        inputs=[resolve(config, "corpus", name) for name in source.inputs],
+        out=source.path,
+        tokenizer=tokenizer_name(config),
+        options=shared | {"text_key": source.text_key},
+    )
+
+
+def _prepare(config: Config, name: str, preparation: Preparation, site: SiteProfile) -> list[Stage]:
+    data, source = config.data, config.data.named_sources()[name]
+    work = _prepare_settings(config, source)
+    for text in work.inputs:
+        _check_no_secret(text)
+    suffix, parts = f"-{name}" if data.sources else "", min(len(preparation.tasks), site.array_size)
+    last = Stage(f"prepare{suffix}", work, source.path / MANIFEST, False, source.path)
+    last = last._replace(progress=preparation.work / "task-*|*.tar", recipe=preparation.recipe)
+    if parts == 1:
+        return [last]
+    first = last._replace(label=f"tokenize{suffix}", parts=parts)
+    return [first, last._replace(after=(first.label,))]
