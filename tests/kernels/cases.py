@@ -3,8 +3,7 @@
 import torch
 
 from decay_attention import attention
-
-from .interpreter import speed_up
+from tests.kernels.interpreter import speed_up
 
 speed_up()  # here, so that the ranks of a ring get it too
 

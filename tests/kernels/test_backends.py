@@ -11,8 +11,7 @@ from decay_attention.cpu import tiles as cpu_tiles
 from decay_attention.triton import backend as triton_backend
 from decay_attention.triton import schedule_kernels as triton_schedule_kernels
 from decay_attention.triton.tuning import Launch, Tuning
-
-from .cases import DECAYS, FAST, WINDOWS, assert_matches, exact, make_inputs, run
+from tests.kernels.cases import DECAYS, FAST, WINDOWS, assert_matches, exact, make_inputs, run
 
 pytestmark = pytest.mark.parametrize("backend", FAST)
 

@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from decay_attention import decoding_step, key_bounds, one_query
-
-from .cases import DECAYS, FAST, WINDOWS, assert_matches, exact, make_inputs
+from tests.kernels.cases import DECAYS, FAST, WINDOWS, assert_matches, exact, make_inputs
 
 PER_KEY = ("k", "v", "exposure", "clock")
 

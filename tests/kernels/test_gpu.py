@@ -8,11 +8,10 @@ import torch.distributed as dist
 
 from decay_attention import attention, choose_backend, ring_attention
 from decay_attention.context.method_table import METHODS
+from tests.kernels.cases import DECAYS, assert_matches, exact, make_inputs, run
 from tests.kernels.context.test_ring import assert_ring_matches
 from tests.kernels.stock.test_varlen import attended, packed
-
-from ..ranks import on_ranks
-from .cases import DECAYS, assert_matches, exact, make_inputs, run
+from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.gpu
 needs_flash = pytest.mark.skipif(not importlib.util.find_spec("flash_attn"), reason="no flash-attn")

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from decay_attention import attention
 from decay_attention.cpu import backend as cpu_backend
-
-from .cases import DECAYS, WINDOWS, assert_matches, exact, make_inputs
+from tests.kernels.cases import DECAYS, WINDOWS, assert_matches, exact, make_inputs
 
 
 def step(inputs, **options):

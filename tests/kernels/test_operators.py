@@ -17,12 +17,11 @@ from decay_attention.arguments import Inputs, check_values
 from decay_attention.context.boundaries import Boundaries
 from decay_attention.context.method_table import METHODS
 from decay_attention.cpu import backend as cpu_backend
+from tests.kernels.cases import DECAYS, FAST, assert_matches, exact, make_inputs, run
 from tests.kernels.context.test_ring import shard
 from tests.kernels.stock.test_flash import stand_in
 from tests.kernels.stock.test_varlen import attended, packed, stand_ins
-
-from ..ranks import on_ranks
-from .cases import DECAYS, FAST, assert_matches, exact, make_inputs, run
+from tests.ranks import on_ranks
 
 on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-ins are for the CPU")
 

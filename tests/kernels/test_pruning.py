@@ -10,10 +10,9 @@ import torch.distributed as dist
 from decay_attention import attention, ring_attention
 from decay_attention.cpu import backend as cpu_backend
 from decay_attention.triton import schedule as triton_schedule
+from tests.kernels.cases import FAST, assert_matches, exact, make_inputs, run
 from tests.kernels.context.test_ring import shard
-
-from ..ranks import on_ranks
-from .cases import FAST, assert_matches, exact, make_inputs, run
+from tests.ranks import on_ranks
 
 N = 900
 

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from decay_attention import attention
-
-from .cases import make_inputs
+from tests.kernels.cases import make_inputs
 
 
 @pytest.mark.parametrize("decay", ["gape", "all"])

@@ -11,11 +11,10 @@ import torch.distributed as dist
 from decay_attention import attention, ring_attention, zigzag_positions
 from decay_attention.context import ring, routes
 from decay_attention.context.method_table import METHODS
+from tests.kernels.cases import DECAYS, make_inputs, run
 from tests.kernels.context.test_ring import assert_ring_matches, shard
-
-from ..ranks import on_ranks
-from .cases import DECAYS, make_inputs, run
-from .test_operators import Layer, check_kept
+from tests.kernels.test_operators import Layer, check_kept
+from tests.ranks import on_ranks
 
 
 def drawn(seed, size):

@@ -3,9 +3,8 @@ import torch
 import torch.distributed as dist
 
 from decay_attention import ring_attention, zigzag_cumsum, zigzag_positions, zigzag_split
-
-from ..ranks import on_ranks
-from .cases import DECAYS, assert_matches, exact, make_inputs, run
+from tests.kernels.cases import DECAYS, assert_matches, exact, make_inputs, run
+from tests.ranks import on_ranks
 
 
 def shard(inputs):

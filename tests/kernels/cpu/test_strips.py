@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from decay_attention.arguments import Inputs, causal_block
 from decay_attention.cpu import backend as cpu_backend
 from decay_attention.cpu import strips as cpu_strips
-
-from .cases import DECAYS, WINDOWS, assert_matches, exact, make_inputs, run
-from .test_pruning import decaying, dropped_mass, stats_of
+from tests.kernels.cases import DECAYS, WINDOWS, assert_matches, exact, make_inputs, run
+from tests.kernels.test_pruning import decaying, dropped_mass, stats_of
 
 
 @pytest.fixture(autouse=True)

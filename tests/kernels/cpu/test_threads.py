@@ -9,10 +9,9 @@ import torch
 
 from decay_attention import attention, ring_attention
 from decay_attention.cpu import backend as cpu_backend
+from tests.kernels.cases import DECAYS, assert_matches, exact, make_inputs, run
 from tests.kernels.context.test_ring import shard
-
-from ..ranks import on_ranks
-from .cases import DECAYS, assert_matches, exact, make_inputs, run
+from tests.ranks import on_ranks
 
 
 @pytest.fixture(autouse=True)

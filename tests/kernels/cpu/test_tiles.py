@@ -11,10 +11,9 @@ from torch.nn.functional import rms_norm
 from decay_attention.cpu import backend as cpu_backend
 from decay_attention.cpu import schedule as cpu_schedule
 from decay_attention.cpu import tiles as cpu_tiles
-
-from . import test_pruning
-from .cases import DECAYS, WINDOWS, assert_matches, exact, make_inputs, run
-from .test_backends import (  # noqa: F401
+from tests.kernels import test_pruning
+from tests.kernels.cases import DECAYS, WINDOWS, assert_matches, exact, make_inputs, run
+from tests.kernels.test_backends import (  # noqa: F401
     test_autocast_does_not_narrow_the_bias,
     test_awkward_shapes,
     test_every_decay,
@@ -29,7 +28,7 @@ from .test_backends import (  # noqa: F401
     test_strided_inputs,
     test_the_same_bits_twice,
 )
-from .test_pruning import (  # noqa: F401
+from tests.kernels.test_pruning import (  # noqa: F401
     test_a_window_skips_the_tiles_outside_it,
     test_dropped_mass_is_within_tolerance_on_random_inputs,
     test_hostile_inputs_match_float64,

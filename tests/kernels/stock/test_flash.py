@@ -14,10 +14,9 @@ import pytest
 import torch
 
 from decay_attention import attention, backends, choose_backend, interface, ring_attention
+from tests.kernels.cases import assert_matches, exact, make_inputs, run
 from tests.kernels.context.test_ring import assert_ring_matches, shard
-
-from ..ranks import on_ranks
-from .cases import assert_matches, exact, make_inputs, run
+from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in is for the CPU")
 

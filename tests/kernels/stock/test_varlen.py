@@ -20,6 +20,7 @@ from decay_attention.arguments import Inputs
 from decay_attention.context.boundaries import Boundaries
 from decay_attention.context.method_table import METHODS
 from decay_attention.stock import bands
+from tests.kernels.cases import WINDOWS, assert_matches, exact, make_inputs, run
 from tests.kernels.context.test_ring import assert_ring_matches, shard
 from tests.kernels.stock.test_flash import (
     dense_backward,
@@ -27,9 +28,7 @@ from tests.kernels.stock.test_flash import (
     varlen_backward,
     varlen_forward,
 )
-
-from ..ranks import on_ranks
-from .cases import WINDOWS, assert_matches, exact, make_inputs, run
+from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-ins are for the CPU")
 UNUSED = dict(window_size_left=-1, window_size_right=-1, softcap=0.0, alibi_slopes=None)

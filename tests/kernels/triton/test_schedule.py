@@ -18,10 +18,9 @@ from decay_attention.triton import schedule as triton_schedule
 from decay_attention.triton import schedule_kernels as triton_schedule_kernels
 from decay_attention.triton import tables as triton_tables
 from decay_attention.triton.tuning import Launch
-
-from ..ranks import on_ranks
-from .cases import DECAYS, DIFFERENTIABLE, make_inputs
-from .test_pruning import group_short_blocks
+from tests.kernels.cases import DECAYS, DIFFERENTIABLE, make_inputs
+from tests.kernels.test_pruning import group_short_blocks
+from tests.ranks import on_ranks
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOOLS = Path(__file__).parents[3] / "tools"

@@ -11,9 +11,8 @@ from decay_attention.arguments import Inputs, causal_block, with_clock
 from decay_attention.triton import backend as triton_backend
 from decay_attention.triton import tuning as triton_tuning
 from decay_attention.triton.tuning import VARIABLE, Launch, Tuning
-
-from .cases import assert_matches, exact, make_inputs, run
-from .test_pruning import group_short_blocks
+from tests.kernels.cases import assert_matches, exact, make_inputs, run
+from tests.kernels.test_pruning import group_short_blocks
 
 NAME = "sm90/d128/rate"
 RETUNED = Tuning(Launch(128, 128, 8, 2, True), Launch(64, 64, 4, 3), Launch(128, 32, 8, 1))

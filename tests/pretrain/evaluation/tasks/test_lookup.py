@@ -25,8 +25,7 @@ from pretrain.evaluation.problems import ImpossibleError
 from pretrain.evaluation.summary import summarise
 from pretrain.evaluation.tasks.lookup import Lookups, shape_of
 from tests.pretrain.decoding.tiny import build, byte_tokenizer
-
-from .test_evaluate import ids, run
+from tests.pretrain.evaluation.test_evaluate import ids, run
 
 PAIR = re.compile(r"([A-Z!$&?^~]+)([a-z0-9])")
 
