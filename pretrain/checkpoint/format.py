@@ -26,7 +26,7 @@ from pretrain.model.architecture import Architecture
 
 from .phases import Phase, Positions
 from .pieces import Piece, StoredPiece, join_pieces, list_pieces
-from .upgrading import implied_fields, upgraded_architecture
+from .upgrading import upgraded_manifest
 
 FORMAT_VERSION = 3
 MANIFEST, TOKENIZER = "manifest.json", "tokenizer"
@@ -90,11 +90,9 @@ class Checkpoint(CheckpointMetadata):
                 raise ValueError(f"{MANIFEST} fails its checksum")
             self._manifest = manifest
             names = (field.name for field in dataclasses.fields(CheckpointMetadata))
-            stored = implied_fields(manifest) | manifest
+            stored = upgraded_manifest(manifest, USER_FILES["encoding"] in manifest["files"])
             fields = {name: stored[_STORED_AS.get(name, name)] for name in names}
-            fields["architecture"] = Architecture(
-                **upgraded_architecture(manifest, USER_FILES["encoding"] in manifest["files"])
-            )
+            fields["architecture"] = Architecture(**fields["architecture"])
             fields["phases"] = _PHASES.validate_python(fields["phases"])
             super().__init__(**fields)
             for name, entry in manifest["files"].items():

@@ -1,5 +1,8 @@
 """`Config`: every setting of a run, with the sections that are too small for a file."""
 
+import ast
+import contextlib
+import copy
 import functools
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -7,6 +10,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from .data import DataConfig
+from .earlier_defaults import EARLIER_DEFAULTS
 from .evaluation import EvaluationConfig
 from .limits import first_excess
 from .model import ModelConfig
@@ -155,13 +159,43 @@ def flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def experiment_settings(record: dict[str, Any]) -> dict[str, Any]:
     """The settings of a `Config.record()` that define the experiment: all but `INCIDENTAL`."""
-    # An older release's record may lack a key, and may hold a secret that this one's would not.
-    flat = default_settings() | flattened(_redacted(record))
+    flat = flattened(_redacted(record))  # a stored record may still hold a secret
+    flat |= implied_settings(flat)
     settings = {k: v for k, v in flat.items() if not k.startswith(INCIDENTAL)}
     return settings | {f"model.{x}": settings[f"model.{x}"].rpartition("/")[2] for x in USER_KEYS}
 
 
 @functools.cache
 def default_settings() -> dict[str, Any]:
-    """By dotted key. A stored config that lacks a key means this value."""
+    """Today's defaults, by dotted key."""
     return flattened(Config().record())
+
+
+def implied_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """The values that a stored config leaves unsaid, as they were when it was written.
+
+    Keys are dotted. The values of `stored` may be run.json's texts.
+    """
+    implied = {key: copy.copy(x) for key, x in default_settings().items() if key not in stored}
+    for key, (value, depends_on) in EARLIER_DEFAULTS.items():
+        if callable(value) and parse_parameter(stored.get(key)) is None:
+            implied[key] = value(*(parse_parameter((stored | implied)[x]) for x in depends_on))
+        elif key not in stored:
+            implied[key] = value
+    return implied
+
+
+def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
+    """A stored `Config.record()`, with its `implied_settings` filled in."""
+    record = copy.deepcopy(record)
+    for key, value in implied_settings(flattened(record)).items():
+        *sections, name = key.split(".")
+        functools.reduce(lambda x, part: x.setdefault(part, {}), sections, record)[name] = value
+    return record
+
+
+def parse_parameter(text: Any) -> Any:
+    """The value behind one of run.json's texts, such as `None` or `[1, 2]`."""
+    with contextlib.suppress(ValueError, SyntaxError):
+        return ast.literal_eval(text)
+    return text

@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import yaml
 from pydantic import BaseModel, Field, ValidationError, field_validator
@@ -15,7 +15,7 @@ from data_prep.atomic import atomic_file
 from pretrain.checkpoint.phases import Phase
 from pretrain.config import Config
 from pretrain.config.redaction import redacted_setting
-from pretrain.config.run import default_settings, flattened
+from pretrain.config.run import flattened, implied_settings
 from pretrain.errors import Failure, UserError
 
 from .code_version import code_version
@@ -89,7 +89,7 @@ class RunRecord(BaseModel):
 
     def changes(self) -> Iterator[list[str]]:
         """For each start after the first, what it changed, as `key: old -> new`."""
-        values = _default_parameters() | self.starts[0].changes
+        values = upgraded_parameters(self.starts[0].changes)
         for start in self.starts[1:]:
             yield [f"{key}: {values.get(key)} -> {new}" for key, new in start.changes.items()]
             values |= start.changes
@@ -174,8 +174,9 @@ def record_failure(run_dir: Path, failure: Failure) -> bool:
     return True
 
 
-def _default_parameters() -> dict[str, str]:
-    return {key: str(value) for key, value in default_settings().items()}
+def upgraded_parameters(stored: dict[str, Any]) -> dict[str, str]:
+    """Parameters from run.json, with their `implied_settings` filled in."""
+    return stored | {key: str(value) for key, value in implied_settings(stored).items()}
 
 
 def _start(step: int, before: dict[str, str], now: dict[str, str]) -> Start:
@@ -190,7 +191,7 @@ def _new_record(step: int, parameters: dict[str, str]) -> RunRecord:
 def _next_record(
     run_dir: Path, previous: RunRecord, step: int, parameters: dict[str, str]
 ) -> RunRecord:
-    start = _start(step, _default_parameters() | previous.parameters(), parameters)
+    start = _start(step, upgraded_parameters(previous.parameters()), parameters)
     if step == 0:
         # A new MLflow run: the model may differ from the last, and MLflow cannot delete a value.
         record = _new_record(step, parameters)

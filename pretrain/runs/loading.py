@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pretrain.config import Config
+from pretrain.config.earlier_defaults import EARLIER_DEFAULTS
 from pretrain.config.files import config_settings, is_from_preset
 from pretrain.config.parsing import Setting, fill
+from pretrain.config.run import flattened, parse_parameter
 
-from .folder import IDENTITY, read_record
-
-# Keys that presets did not always set, with their defaults as run.json has them.
-_NEWER_IN_PRESETS = {"model.slope_order": "standard", "parallel.zero": "None"}
+from .folder import IDENTITY, SETTINGS, read_record, upgraded_parameters
 
 
 def load_config(
@@ -19,15 +18,16 @@ def load_config(
 ) -> Config:
     """`source` is a YAML file or a preset's name; each override is `dotted.key=value`.
 
-    `sibling` is a run of the same sweep, which a new run follows where presets have changed.
+    `sibling` is a run of the same sweep, which a new run follows where defaults have changed.
     """
     settings = config_settings(source, overrides)
     if "init_from" in settings and settings["init_from"].value is not None:
         settings = _with_inherited_model(settings, str(source))
     config = fill(Config, settings, str(source))
-    runs = (x for x in (config.run_dir, sibling) if x and os.path.lexists(x / IDENTITY))
+    copied = Path(source).parent if Path(source).name == SETTINGS else None
+    runs = (x for x in (config.run_dir, sibling, copied) if x and os.path.lexists(x / IDENTITY))
     if run := next(runs, None):
-        config = fill(Config, _as_it_began(settings, run), str(source))
+        config = fill(Config, settings | _kept_settings(settings, config, run), str(source))
     span = settings.get("model.gape.span")
     if run == config.run_dir and config.model.gape.span and not (span and span.value):
         _keep_span(config)
@@ -43,12 +43,20 @@ def _keep_span(config: Config) -> None:
         gape.span = newest.settings["model"]["gape"]["span"] or gape.span
 
 
-def _as_it_began(settings: dict[str, Setting], run: Path) -> dict[str, Setting]:
-    """A run that began with a key's default keeps it, whatever its preset says now."""
-    newer = [x for x in _NEWER_IN_PRESETS if x in settings and is_from_preset(settings[x])]
-    stored = _NEWER_IN_PRESETS | (read_record(run).parameters() if newer else {})
-    unset = [key for key in newer if stored[key] == _NEWER_IN_PRESETS[key]]
-    return {key: setting for key, setting in settings.items() if key not in unset}
+def _kept_settings(settings: dict[str, Setting], config: Config, run: Path) -> dict[str, Setting]:
+    """The values of `run` for those keys of `EARLIER_DEFAULTS` that the user does not state."""
+    stored, now = upgraded_parameters(read_record(run).parameters()), flattened(config.record())
+    kept = {}
+    for key, earlier in EARLIER_DEFAULTS.items():
+        given = settings.get(key)
+        is_old_null = given and given.value is None and callable(earlier.value)
+        is_stated = given and not is_from_preset(given) and not is_old_null
+        # Another run of the sweep may have its value from a row that this run is not in.
+        is_swept = run != config.run_dir and any(f"{key}=" in row for row in config.sweep)
+        suits = all(stored[x] == str(now[x]) for x in earlier.depends_on)
+        if suits and not is_stated and not is_swept:
+            kept[key] = Setting(parse_parameter(stored[key]), str(run / IDENTITY))
+    return kept
 
 
 def _with_inherited_model(settings: dict[str, Setting], source: str) -> dict[str, Setting]:

@@ -2,14 +2,16 @@
 
 import contextlib
 import dataclasses
+import json
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from data_prep.atomic import atomic_file
+from pretrain.checkpoint.upgrading import upgraded_model
 from pretrain.config import Config
 from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
@@ -67,8 +69,10 @@ def read_planned(run_dir: Path) -> Planned | None:
     if not (path := run_dir / _FILE).exists():
         return None
     try:
-        planned = TypeAdapter(Planned).validate_json(path.read_bytes())
-    except ValidationError:
+        planned = TypeAdapter(Planned).validate_python(
+            upgraded_model(json.loads(path.read_bytes()))
+        )
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise UserError(
             f"{path} is damaged, or of a later release; submit that run again"
         ) from None

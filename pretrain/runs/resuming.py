@@ -8,7 +8,7 @@ from pretrain.checkpoint.format import Checkpoint
 from pretrain.checkpoint.phases import Phase, continued
 from pretrain.config import Config
 from pretrain.config.data import DataConfig
-from pretrain.config.run import default_settings, flattened
+from pretrain.config.run import flattened
 from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
 from pretrain.model.user_code import UserCode
@@ -23,7 +23,7 @@ def check_resume(
     config: Config, architecture: Architecture, user: UserCode, resume: Checkpoint
 ) -> None:
     """For what not even `--change` allows."""
-    settings = (default_settings() | flattened(x) for x in (resume.settings, config.record()))
+    settings = (flattened(x) for x in (resume.settings, config.record()))
     changes = differences(*({key: x[key] for key in _FIXED} for x in settings))
     changes += model_changes(resume.architecture, architecture)
     stored = resume.user_sources()

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from pretrain.checkpoint.upgrading import upgraded_architecture
+from pretrain.checkpoint.upgrading import upgraded_manifest
 from pretrain.model.architecture import Architecture
 from pretrain.model.from_config import architecture_from
 from pretrain.runs.loading import load_config
@@ -22,5 +22,5 @@ def test_an_architecture_gains_what_its_config_now_gives(encoding, first, traine
     stored["encoding_options"].get("gape", {}).pop("gain", None)
     manifest = {"format_version": 1, "settings": config.record(), "first_seq_len": first}
     manifest["architecture"] = {name: stored[name] for name in VERSION_1.split()}
-    found = Architecture(**upgraded_architecture(manifest, encoding == USER_ENCODING))
+    found = Architecture(**upgraded_manifest(manifest, encoding == USER_ENCODING)["architecture"])
     assert found == dataclasses.replace(expected, trained_length=trained)
