@@ -28,7 +28,7 @@ from decay_attention import zigzag_split
 from decay_attention.arguments import Inputs
 from decay_attention.context.boundaries import Boundaries
 from decay_attention.context.method_table import METHODS
-from decay_attention.interface import attend
+from decay_attention.ring import attend
 from pretrain.config.training import ParallelConfig
 from pretrain.parallel.launch import launched_ranks
 from pretrain.parallel.world import connect

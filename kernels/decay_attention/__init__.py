@@ -8,7 +8,8 @@ The names below are the whole public surface.
 from .backends import choose_backend
 from .context.zigzag import zigzag_cumsum, zigzag_positions, zigzag_split
 from .decoding import decoding_step, key_bounds
-from .interface import Stats, attention, ring_attention
+from .interface import Stats, attention
+from .ring import ring_attention
 
 __all__ = [
     "Stats",

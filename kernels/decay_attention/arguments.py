@@ -2,14 +2,13 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .block import Block, Keys, Queries, is_learned, working_dtype
-from .context.zigzag import zigzag_cumsum, zigzag_positions
 
 _AUTOCAST_DTYPES = {torch.float16, torch.bfloat16, torch.float32}
 _WIDEST_WINDOW = 2**31 - 1  # kernels take it in 32 bits, as they do lengths
@@ -93,26 +92,19 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     return contextlib.nullcontext()
 
 
-def group_named(name: str) -> dist.ProcessGroup:
-    """Operators take a process group by its name."""
-    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+def positions_of(inputs: Inputs) -> Tensor:
+    """The keys' positions on one device, [batch, 1, n]. Padding takes up none."""
+    if inputs.key_mask is not None:
+        return inputs.key_mask[:, None].cumsum(-1)
+    batch, _, n, _ = inputs.k.shape
+    return torch.arange(n, device=inputs.k.device).expand(batch, 1, n)
 
 
-def with_clock(inputs: Inputs, ring: dist.ProcessGroup | None = None) -> Inputs:
+def with_clock(inputs: Inputs, positions: Callable[[Inputs], Tensor] = positions_of) -> Inputs:
     """Fill in the default clock, which is the position."""
     if inputs.rate is None or inputs.clock is not None:
         return inputs
-    return inputs._replace(clock=_positions(inputs, ring))
-
-
-def _positions(inputs: Inputs, ring: dist.ProcessGroup | None) -> Tensor:
-    """[batch, 1, n]. Padding takes up none."""
-    (batch, _, n, _), device = inputs.k.shape, inputs.k.device
-    if inputs.key_mask is not None:
-        ticks = inputs.key_mask[:, None]
-        return ticks.cumsum(-1) if ring is None else zigzag_cumsum(ticks, ring)
-    rank, size = (0, 1) if ring is None else (ring.rank(), ring.size())
-    return zigzag_positions(size * n, rank, size, device).expand(batch, 1, n)
+    return inputs._replace(clock=positions(inputs))
 
 
 def scale_of(q: Tensor, scale: float | None) -> float:
@@ -128,12 +120,13 @@ def causal_block(
     scale: float,
     cutoff: float,
     window: int | None = None,
-    ring: dist.ProcessGroup | None = None,
+    positions: Callable[[Inputs], Tensor] = positions_of,
 ) -> Block:
+    """Make the block of a call's queries against its own keys."""
     q, k, v, rate, exposure, clock, doc_ids, key_mask, _ = inputs
     position = None
     if window is not None:
-        position = (_positions(inputs, ring) if clock is None or is_learned(clock) else clock)[:, 0]
+        position = (positions(inputs) if clock is None or is_learned(clock) else clock)[:, 0]
     cached = k.shape[2] - q.shape[2]
     of_queries = [None if x is None else x[..., cached:] for x in (clock, doc_ids, position)]
     keys = Keys(k, v, exposure, clock, doc_ids, key_mask, position)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from .block import Backend
-from .cpu.backend import __name__ as _cpu_module
+from .cpu.backend import __name__ as _CPU  # noqa: N812  (an export has it under another name)
 
 BACKENDS = ("auto", "reference", "cpu", "triton", "flash")
 LARGEST_GPU_HEAD = 256
 # Imported by name, so that triton and flash-attn stay optional and exports can leave them out.
-_OPTIONAL = {"triton": ".triton.backend", "flash": ".stock.flash", "varlen": ".stock.varlen"}
+_MODULES = dict(cpu=_CPU, triton=".triton.backend", flash=".stock.flash", varlen=".stock.varlen")
 _HALF = (torch.float16, torch.bfloat16)
 
 
@@ -42,10 +42,11 @@ def choose_backend(
     if backend == "auto":
         # Above a head size of 128, torch lacks a fused backward pass on some devices.
         if q.shape[-1] <= 128 and _obstacle("sdpa", q, decay, padded) is None:
-            if plain and not packed:
-                # SDPA takes no window, and does not return the log-sum-exp that sinks need.
-                return "varlen" if windowed or sinks else "sdpa"
-            if bounded:
+            # SDPA takes no window, and does not return the log-sum-exp that sinks need.
+            if plain and not (packed or windowed or sinks):
+                return "sdpa"
+            is_known = bounded or (plain and not packed)
+            if is_known and _obstacle("varlen", q, decay, padded) is None:  # exports lack it
                 return "varlen"
         # With documents, the flash backend launches the Triton kernels as well as its own.
         candidates = () if q.is_cpu else ("triton",) if packed else ("flash", "triton")
@@ -59,8 +60,7 @@ def choose_backend(
 
 
 def load_backend(name: str) -> Backend:
-    module = _cpu_module if name == "cpu" else _OPTIONAL[name]
-    return cast(Backend, importlib.import_module(module, __package__))
+    return cast(Backend, importlib.import_module(_MODULES[name], __package__))
 
 
 def architecture(device: torch.device) -> int:

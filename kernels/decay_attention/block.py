@@ -105,6 +105,10 @@ def working_dtype(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
 def laid_out_like(model: Tensor, x: Tensor) -> Tensor:
     """`x` with the dtype and strides of `model`, which may be on the meta device."""
     strides = zip(x.shape, x.stride(), model.stride(), strict=True)
@@ -190,19 +194,13 @@ def upstream_of(d_out: Tensor, result: Partial) -> Upstream:
     return Upstream(d_out, result.out, lse, result.distance)
 
 
-def pairs_between(queries: Any, keys: Any, causal: bool) -> Any:
-    """For counts, or tensors of them. Causal queries are the last of the keys."""
-    return queries * keys - queries * (queries - 1) // 2 if causal else queries * keys
-
-
 def norms(vectors: Tensor) -> Tensor:
     return torch.linalg.vector_norm(vectors, dim=-1, dtype=working_dtype(vectors))
 
 
-def key_norms(keys: Keys) -> Tensor:
-    """[batch, kv_heads, n], with 0 on padding."""
-    lengths = norms(keys.k)
-    return lengths if keys.mask is None else lengths.masked_fill(~keys.mask[:, None], 0)
+def key_norms(k: Tensor, mask: Tensor | None) -> Tensor:
+    """The keys' norms, [batch, kv_heads, n], with 0 on padding."""
+    return norms(k) if mask is None else norms(k).masked_fill(~mask[:, None], 0)
 
 
 def reach(ceiling: Tensor, floor: Tensor, rate: Tensor, cutoff: float) -> Tensor:
@@ -221,6 +219,6 @@ def block_reach(block: Block, floor: Tensor, longest_key: Tensor | None = None) 
     if rate is None:
         return torch.full_like(floor, math.inf)
     if longest_key is None:
-        longest_key = key_norms(block.keys).amax(-1, keepdim=True)
+        longest_key = key_norms(block.keys.k, block.keys.mask).amax(-1, keepdim=True)
     ceiling = abs(block.scale) * norms(q) * for_heads(longest_key, q.shape[1])
     return reach(ceiling, floor, rate, block.cutoff)

@@ -21,9 +21,9 @@ from .arguments import (
     without_autocast,
 )
 from .backends import choose_backend
-from .block import Block, Partial, add_sinks, norms, working_dtype
-from .method import NAMESPACE
+from .block import Block, Partial, add_sinks, needs_gradient, norms, working_dtype
 from .one_query import Step, one_query_attention
+from .operators import NAMESPACE
 
 
 def key_bounds(k: Tensor, exposure: Tensor | None = None, before: Tensor | None = None) -> Tensor:
@@ -36,10 +36,6 @@ def key_bounds(k: Tensor, exposure: Tensor | None = None, before: Tensor | None 
     if before is not None:
         longest, least = longest.maximum(before[..., 0]), least.minimum(before[..., 1])
     return torch.stack([longest, least.to(longest.dtype)], -1)
-
-
-def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def decoding_step(

@@ -4,10 +4,10 @@
 for a result that a call does not have.
 """
 
-from typing import Any
+import re
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .arguments import (
@@ -15,28 +15,40 @@ from .arguments import (
     causal_block,
     check_values,
     cutoff_of,
-    group_named,
+    positions_of,
     scale_of,
     with_clock,
     without_autocast,
 )
 from .backends import load_backend
 from .block import (
+    Backend,
     Block,
     Gradients,
     Partial,
+    Segments,
     add_sinks,
     laid_out_like,
     sinks_backward,
     upstream_of,
     working_dtype,
 )
-from .context.boundaries import Boundaries
-from .context.method_table import METHODS, ONE_DEVICE
-from .method import NAMESPACE, Attended, Documents, Method
 
+# The operators' namespace. An export has a copy of this file, which must not replace them.
+NAMESPACE = re.sub(r"\W", "_", __package__ or "", flags=re.ASCII)
+# The ways to split a sequence, by name. context/ enters them, so that exports can leave it out.
+SPLIT_METHODS: dict[str, Any] = {}
 _TENSORS = 11  # `forward` takes this many first
 _DIFFERENTIABLE = (0, 1, 2, 3, 4, 5, 8)  # q, k, v, rate, exposure, clock and sinks
+
+
+class Attended(NamedTuple):
+    """The forward operator's results."""
+
+    out: Tensor
+    lse: Tensor
+    distance: Tensor  # as in `Partial`, of the rows that this rank computed
+    pairs: Tensor
 
 
 def forward(
@@ -45,13 +57,12 @@ def forward(
     offsets: Tensor | None, sizes: Tensor | None, window: int | None,
     scale: float | None, tolerance: float, backend: str, ring: str | None, method: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """`offsets` and `sizes` are `Boundaries`, and `ring` is a process group's name."""
+    """Compute `Attended`. `offsets` and `sizes` are `Boundaries`; `ring` names a process group."""
     inputs = Inputs(q, k, v, rate, exposure, clock, doc_ids, key_mask, sinks)
     check_values(inputs)
-    block, group = _call(inputs, window, scale, tolerance, ring)
-    split, documents = _split(ring, method), _documents(offsets, sizes)
+    worker, block = _work(inputs, offsets, sizes, window, scale, tolerance, backend, ring, method)
     with without_autocast(q.device):
-        result, pairs = split.forward(load_backend(backend), block, group, documents)
+        result, pairs = worker.forward(block, None, q.dtype)
         if sinks is not None:
             result = add_sinks(result, sinks)
     distance = result.lse.new_empty(0) if result.distance is None else result.distance
@@ -68,11 +79,10 @@ def backward(
 ) -> list[Tensor]:  # fmt: skip
     """The gradients of q, k and v, and of rate, exposure, clock and sinks where they are given."""
     inputs = Inputs(q, k, v, rate, exposure, clock, doc_ids, key_mask, sinks)
-    block, group = _call(inputs, window, scale, tolerance, ring)
-    split, documents = _split(ring, method), _documents(offsets, sizes)
+    worker, block = _work(inputs, offsets, sizes, window, scale, tolerance, backend, ring, method)
     upstream = upstream_of(d_out, Partial(out, lse, None if rate is None else distance))
     with without_autocast(q.device):
-        gradients = split.backward(load_backend(backend), block, upstream, group, documents)
+        gradients = worker.backward(block, upstream, None, q.dtype)
         d_sinks = None if sinks is None else sinks_backward(sinks, upstream, gradients.rate)
     pairs = zip((inputs[n] for n in _DIFFERENTIABLE), (*_by_input(gradients), d_sinks), strict=True)
     return [
@@ -99,14 +109,14 @@ def _backward_shapes(d_out: Tensor, out: Tensor, lse: Tensor, distance: Tensor, 
     return [_blank(rest[n], backend=rest[-3]) for n in _DIFFERENTIABLE if rest[n] is not None]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*output[:3], *inputs[:_TENSORS])
     ctx.settings = inputs[_TENSORS:]
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)  # or autograd would fill tensors of zeros for those
 
 
-def _differentiate(ctx: Any, d_out: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+def differentiate(ctx: Any, d_out: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
     out, lse, distance, *tensors = ctx.saved_tensors
     gradients: list[Tensor | None] = [None] * (_TENSORS + len(ctx.settings))
     if d_out is not None:
@@ -117,43 +127,30 @@ def _differentiate(ctx: Any, d_out: Tensor | None, *_: Any) -> tuple[Tensor | No
     return tuple(gradients)
 
 
-forward_operator.register_autograd(_differentiate, setup_context=_save)
+forward_operator.register_autograd(differentiate, setup_context=save_for_backward)
 
 
-def with_kept_forward(kept: Attended, *arguments: Any) -> Attended:
-    """`forward_operator(*arguments)`, when its result is at hand."""
-    return Attended(*_KeptForward.apply(*kept, *arguments))
+def _work(
+    inputs: Inputs, offsets: Tensor | None, sizes: Tensor | None, window: int | None,
+    scale: float | None, tolerance: float, backend: str, ring: str | None, method: str,
+) -> tuple[Backend, Block]:  # fmt: skip
+    """Return what computes a call, and the block of this rank's queries against its own keys."""
+    worker, positions, ranks = load_backend(backend), positions_of, 1
+    documents = None if offsets is None or sizes is None else _segments(offsets, sizes)
+    if ring is not None:
+        worker = split = SPLIT_METHODS[method](worker, ring, documents)
+        positions, ranks = split.positions, split.group.size()
+    inputs, cutoff = with_clock(inputs, positions), cutoff_of(inputs.k.shape[2] * ranks, tolerance)
+    block = causal_block(inputs, scale_of(inputs.q, scale), cutoff, window, positions)
+    return worker, block._replace(segments=documents[0]) if documents and ranks == 1 else block
 
 
-class _KeptForward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *values: Any) -> tuple[Tensor, ...]:
-        kept = len(Attended._fields)
-        output = tuple(x.view_as(x) for x in values[:kept])
-        _save(ctx, values[kept:], output)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, *d_output: Any) -> tuple[Tensor | None, ...]:
-        return *[None] * len(d_output), *_differentiate(ctx, *d_output)
-
-
-def _call(
-    inputs: Inputs, window: int | None, scale: float | None, tolerance: float, ring: str | None
-) -> tuple[Block, dist.ProcessGroup | None]:
-    """This rank's own block, and the ranks that share the sequence."""
-    group = None if ring is None else group_named(ring)
-    cutoff = cutoff_of(inputs.k.shape[2] * (1 if group is None else group.size()), tolerance)
-    scale = scale_of(inputs.q, scale)
-    return causal_block(with_clock(inputs, group), scale, cutoff, window, group), group
-
-
-def _split(ring: str | None, method: str) -> Method:
-    return ONE_DEVICE if ring is None else METHODS[method]
-
-
-def _documents(offsets: Tensor | None, sizes: Tensor | None) -> Documents:
-    return None if offsets is None or sizes is None else Boundaries(offsets, sizes).segments()
+def _segments(offsets: Tensor, sizes: Tensor) -> list[Segments]:
+    """Unpack `Boundaries` into the segments of each block."""
+    return [
+        Segments(own[0, :count], own[1, :count], queries, keys, bool(whole))
+        for own, (count, queries, keys, whole) in zip(offsets, sizes.tolist(), strict=True)
+    ]
 
 
 def _by_input(gradients: Gradients) -> tuple[Tensor | None, ...]:

@@ -32,7 +32,8 @@ from .importing.config import (
 )
 from .modeling.configuration_decay import DecayConfig
 from .modeling.modeling_decay import DecayForCausalLM
-from .rescaling import Rescaling, rescaled_model
+from .rescaled_model import rescaled_model
+from .rescaling import Rescaling
 from .strict_loading import load_whole
 
 _ADVICE = "give a run, an export or a Hugging Face name"

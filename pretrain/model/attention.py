@@ -18,8 +18,8 @@ from decay_attention.arguments import Inputs
 from decay_attention.block import for_heads
 from decay_attention.context.boundaries import Boundaries
 from decay_attention.context.zigzag import zigzag_before, zigzag_cummax, zigzag_cumsum
-from decay_attention.interface import attend
 from decay_attention.operators import Attended
+from decay_attention.ring import attend
 from pretrain.config.training import AttentionConfig
 
 from .architecture import Architecture, UserClasses

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from decay_attention.context.ring import gradient_tokens_sent, tokens_sent
+from decay_attention.ring import gradient_tokens_sent, tokens_sent
 from pretrain.config import Config
 
 from .sizes import EncodingCost, ModelSizes, PipelineStage, pipeline_stages

@@ -17,6 +17,7 @@ from decay_attention.arguments import Inputs, check_values
 from decay_attention.context.boundaries import Boundaries
 from decay_attention.context.method_table import METHODS
 from decay_attention.cpu import backend as cpu_backend
+from decay_attention.ring import attend as attend_in_trainer
 from tests.kernels.cases import DECAYS, FAST, assert_matches, exact, make_inputs, run
 from tests.kernels.context.test_ring import shard
 from tests.kernels.stock.test_flash import stand_in
@@ -185,7 +186,7 @@ def test_autocast_takes_float32_q_and_k_with_a_bfloat16_v(backend):
 def check_kept(inputs, wrap, **options):
     def attend(kept=None, **tensors):
         given = Inputs(*[tensors.get(x) for x in Inputs._fields])
-        return interface.attend(given, kept=kept, **options)
+        return attend_in_trainer(given, kept=kept, **options)
 
     expected = run(inputs, lambda **tensors: attend(**tensors).out)
     kept = attend(**inputs)

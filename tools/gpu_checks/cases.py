@@ -12,7 +12,7 @@ from torch import Tensor
 from decay_attention import choose_backend
 from decay_attention.arguments import Inputs
 from decay_attention.context.boundaries import Boundaries
-from decay_attention.interface import attend
+from decay_attention.ring import attend
 
 from .local_ring import LocalRing
 

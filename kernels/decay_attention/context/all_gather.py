@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..block import (
-    Backend,
     Block,
     Chunks,
     Gradients,
@@ -23,8 +22,8 @@ from ..block import (
     is_learned,
     working_dtype,
 )
-from ..method import Documents, Method, with_segments
 from .messages import contents, empty_message, packed
+from .method import Method
 from .zigzag import chunks_of, deal_shards, join_shards
 
 # torch 2.13 warns of the older names, and 2.11 lacks the newer.
@@ -33,15 +32,13 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 class AllGather(Method):
-    def blocks(self, length: int, rank: int, size: int) -> list[Chunks]:
+    @staticmethod
+    def blocks(length: int, rank: int, size: int) -> list[Chunks]:
         return [([chunk], [range(chunk.stop)]) for chunk in chunks_of(length, rank, size)]
 
-    def forward(
-        self, backend: Backend, own: Block, group: Any, documents: Documents
-    ) -> tuple[Partial, Tensor]:
+    def forward(self, own: Block, *_: object) -> tuple[Partial, Tensor]:
         (early, pairs), (late, more) = (
-            backend.forward(block, None, own.queries.q.dtype)
-            for block, _ in _prefixes(own, group, documents)
+            self.backend.forward(x, None, own.queries.q.dtype) for x, _ in self._prefixes(own)
         )
         joined: list[Any] = [
             None if x is None or y is None else torch.cat([x, y], 2)
@@ -49,10 +46,8 @@ class AllGather(Method):
         ]
         return Partial(*joined), pairs + more
 
-    def backward(
-        self, backend: Backend, own: Block, upstream: Upstream, group: Any, documents: Documents
-    ) -> Gradients:
-        total = _unreduced_gradients(backend, own, upstream, group, documents)
+    def backward(self, own: Block, upstream: Upstream, *_: object) -> Gradients:
+        total, group = self._unreduced_gradients(own, upstream), self.group
         dtype, shards = total.k.dtype, cut(total, slice(own.keys.k.shape[2]))[3:]
         message, summed = empty_message(shards, group.size()), empty_message(shards)
         for places, whole in zip(contents(message, shards), total[3:], strict=True):
@@ -63,36 +58,32 @@ class AllGather(Method):
         of_keys = [None if x is None else x.clone() for x in contents(summed, shards)]
         return Gradients._make([*total[:3], *of_keys])
 
+    def _unreduced_gradients(self, own: Block, upstream: Upstream) -> Gradients:
+        """The gradients of this rank's queries, and its part of those of all the keys."""
+        (q, rate, *_), (k, v, exposure, clock, *_) = own.queries, own.keys
+        dtype, length = working_dtype(q), q.shape[2]  # the ranks' parts add up unrounded
+        learned = clock if is_learned(clock) else None
+        prefixes = list(self._prefixes(own))  # first, so that its message is gone
 
-def _unreduced_gradients(
-    backend: Backend, own: Block, upstream: Upstream, group: Any, documents: Documents
-) -> Gradients:
-    """Of this rank's queries, and its part of those of all the keys."""
-    (q, rate, *_), (k, v, exposure, clock, *_) = own.queries, own.keys
-    dtype, length = working_dtype(q), q.shape[2]  # the ranks' parts add up unrounded
-    learned = clock if is_learned(clock) else None
-    prefixes = list(_prefixes(own, group, documents))  # first, so that its message is gone
+        def zeros(x: Tensor | None, n: int) -> Any:
+            return None if x is None else x.new_zeros(*x.shape[:2], n, *x.shape[3:], dtype=dtype)
 
-    def zeros(x: Tensor | None, tokens: int) -> Any:
-        return None if x is None else x.new_zeros(*x.shape[:2], tokens, *x.shape[3:], dtype=dtype)
+        total = Gradients(
+            *(zeros(x, length) for x in (q, rate, learned)),
+            *(zeros(x, length * self.group.size()) for x in (k, v, exposure, learned)),
+        )
+        for block, rows in prefixes:
+            sums = cut_gradients(total, rows, slice(block.keys.k.shape[2]))
+            self.backend.backward(block, cut(upstream, rows), sums, dtype)
+        return total
 
-    total = Gradients(
-        *(zeros(x, length) for x in (q, rate, learned)),
-        *(zeros(x, length * group.size()) for x in (k, v, exposure, learned)),
-    )
-    for block, rows in prefixes:
-        sums = cut_gradients(total, rows, slice(block.keys.k.shape[2]))
-        backend.backward(block, cut(upstream, rows), sums, dtype)
-    return total
-
-
-def _prefixes(own: Block, group: Any, documents: Documents) -> Iterator[tuple[Block, slice]]:
-    """Yield each chunk's block, and which of the rank's queries it has."""
-    keys, length = _gathered(own.keys, group), own.keys.k.shape[2]
-    for index, chunk in enumerate(chunks_of(length, group.rank(), group.size())):
-        rows = slice(index * len(chunk), (index + 1) * len(chunk))
-        block = own._replace(queries=cut(own.queries, rows), keys=cut(keys, slice(chunk.stop)))
-        yield with_segments(block, documents, index), rows
+    def _prefixes(self, own: Block) -> Iterator[tuple[Block, slice]]:
+        """Yield each chunk's block, and which of the rank's queries it has."""
+        keys, length = _gathered(own.keys, self.group), own.keys.k.shape[2]
+        for index, chunk in enumerate(chunks_of(length, self.group.rank(), self.group.size())):
+            rows = slice(index * len(chunk), (index + 1) * len(chunk))
+            block = own._replace(queries=cut(own.queries, rows), keys=cut(keys, slice(chunk.stop)))
+            yield block._replace(segments=self.segments(index)), rows
 
 
 def _gathered(own: Keys, group: Any) -> Keys:

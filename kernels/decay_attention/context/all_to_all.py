@@ -10,21 +10,22 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..arguments import Inputs, group_named
-from ..method import NAMESPACE, Attended, Method, Operator
+from ..arguments import Inputs
+from ..operators import NAMESPACE, Attended
 from .messages import contents, empty_message
+from .method import Method, Operator, group_named
 from .zigzag import deal_shards, join_shards
 
 
 class AllToAll(Method):
-    def obstacle(self, kv_heads: int, size: int) -> str | None:
+    @staticmethod
+    def obstacle(kv_heads: int, size: int) -> str | None:
         if kv_heads % size:
             return f"cannot deal {kv_heads} key/value heads out to {size} ranks"
         return None
 
-    def attend(
-        self, operator: Operator, inputs: Inputs, group: Any, kept: Attended | None
-    ) -> Attended:
+    @staticmethod
+    def attend(operator: Operator, inputs: Inputs, group: Any, kept: Attended | None) -> Attended:
         heads, name = inputs.q.shape[1], group.group_name
         share = heads // group.size()
         own = slice(group.rank() * share, (group.rank() + 1) * share)

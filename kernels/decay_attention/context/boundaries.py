@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..block import Segments
-from .method_table import METHODS, ONE_DEVICE
+from .method import Method
+from .method_table import METHODS
 
 
 class Boundaries(NamedTuple):
@@ -23,7 +23,7 @@ class Boundaries(NamedTuple):
     def of(doc_ids: Tensor, rank: int, size: int, method: str = "ring") -> "Boundaries":
         """For one of `size` ranks, from the whole sequences' [batch, n] on the CPU."""
         rows, blocks = doc_ids.tolist(), []
-        split = METHODS[method] if size > 1 else ONE_DEVICE
+        split = METHODS[method] if size > 1 else Method
         for chunks in split.blocks(len(rows[0]) // size, rank, size):
             causal = chunks[0][-1].stop == chunks[1][-1].stop
             sides = ([_taken(row, side) for row in rows] for side in chunks)
@@ -42,15 +42,6 @@ class Boundaries(NamedTuple):
 
     def to(self, device: torch.device | str) -> "Boundaries":
         return self._replace(offsets=self.offsets.to(device, non_blocking=True))
-
-    def segments(self) -> list[Segments]:
-        """For each of the method's blocks."""
-        return [
-            Segments(offsets[0, :count], offsets[1, :count], queries, keys, bool(whole))
-            for offsets, (count, queries, keys, whole) in zip(
-                self.offsets, self.sizes.tolist(), strict=True
-            )
-        ]
 
 
 def _taken(row: list[int], chunks: list[range]) -> list[int]:

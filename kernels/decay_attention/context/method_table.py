@@ -1,12 +1,13 @@
 """The ways to split a sequence, by name."""
 
-from ..method import Method
+from ..operators import SPLIT_METHODS
 from .all_gather import AllGather
 from .all_to_all import AllToAll
+from .method import Method
 from .ring import Ring
 
-METHODS: dict[str, Method] = {"ring": Ring(), "all_gather": AllGather(), "all_to_all": AllToAll()}
-ONE_DEVICE = Method()
+METHODS: dict[str, type[Method]] = {"ring": Ring, "all_gather": AllGather, "all_to_all": AllToAll}
+SPLIT_METHODS.update(METHODS)
 
 
 def check_method(name: str, kv_heads: int, size: int) -> None:

@@ -94,7 +94,7 @@ class Tables:
                 query_norm=norms(self.q).mul_(abs(block.scale)),
                 exposure=per_head(keys.exposure),
                 key_clock=per_head(keys.clock).to(query_clock.dtype),
-                key_norm=per_head(key_norms(keys)),
+                key_norm=per_head(key_norms(keys.k, keys.mask)),
             )
 
     def shared(self, columns: Tensor) -> Tensor:

@@ -24,7 +24,6 @@ from ..block import (
     add_into,
     cut,
     merge_into,
-    pairs_between,
 )
 
 
@@ -74,13 +73,13 @@ def banded_backward(
 
 
 def band_pairs(queries: Any, keys: Any, causal: bool, left: int | None) -> Any:
-    """`pairs_between`, less those before the band."""
-    pairs = pairs_between(queries, keys, causal)
+    """Count the pairs inside the band, from numbers of queries and keys, or tensors of them."""
+    pairs = queries * keys - queries * (queries - 1) // 2 if causal else queries * keys
     if left is None:
         return pairs
     behind = (keys > left) * (keys - left - 1)  # the keys that the last query does not see
     rows = behind.minimum(queries) if isinstance(behind, Tensor) else min(behind, queries)
-    return pairs - pairs_between(rows, behind, True)
+    return pairs - band_pairs(rows, behind, True, None)
 
 
 def segments_of(block: Block) -> Segments:

@@ -20,7 +20,6 @@ from ..block import (
     cut,
     cut_gradients,
     laid_out_like,
-    pairs_between,
     working_dtype,
 )
 from .bands import band_pairs, banded_backward, banded_forward, segments_of
@@ -100,7 +99,7 @@ def _pairs(block: Block, segments: Segments, left: int | None) -> Tensor:
     if _is_prefix(block):
         return band_pairs(segments.query_offsets.diff().long(), keys, True, left)
     if block.causal:  # a segment's queries are its keys, so a band counts as its last rows do
-        return pairs_between(keys if left is None else keys.clamp(max=left + 1), keys, True)
+        return band_pairs(keys if left is None else keys.clamp(max=left + 1), keys, True, None)
     if left is None:
         return segments.query_offsets.diff() * keys
     widths = torch.arange(left + 1, left + 1 + segments.longest_query, device=keys.device)

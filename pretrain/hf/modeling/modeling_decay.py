@@ -27,8 +27,8 @@ from decay_attention.arguments import (
     with_clock,
     without_autocast,
 )
-from decay_attention.block import for_heads
-from decay_attention.decoding import decoding_step, needs_gradient
+from decay_attention.block import for_heads, needs_gradient
+from decay_attention.decoding import decoding_step
 from decay_attention.interface import attention
 from decay_attention.reference import reference_weights
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS

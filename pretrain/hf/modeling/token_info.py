@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from decay_attention.decoding import needs_gradient
+from decay_attention.block import needs_gradient
 from pretrain.model.encoding import Encoded
 from pretrain.model.local_mixing import at_places
 

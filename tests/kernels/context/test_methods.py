@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from decay_attention import attention, ring_attention, zigzag_positions
-from decay_attention.context import ring, routes
+from decay_attention import attention, ring, ring_attention, zigzag_positions
+from decay_attention.context import routes
 from decay_attention.context.method_table import METHODS
 from tests.kernels.cases import DECAYS, make_inputs, run
 from tests.kernels.context.test_ring import assert_ring_matches, shard

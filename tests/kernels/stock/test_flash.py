@@ -161,6 +161,13 @@ def test_what_auto_picks_on_a_gpu(monkeypatch, call, expected):
     assert choose_backend(q, **call) == expected
 
 
+def test_auto_falls_back_where_only_an_exports_files_are_at_hand(monkeypatch):
+    monkeypatch.setattr(backends, "architecture", lambda _: 90)
+    monkeypatch.setattr(backends, "_import_obstacle", lambda _: "cannot be imported")
+    q = mock.Mock(is_cpu=False, dtype=torch.bfloat16, shape=(1, 2, 8, 64))
+    assert choose_backend(q, decay=False, plain=True, windowed=True) == "cpu"
+
+
 def test_the_call_to_sdpa(monkeypatch):
     inputs = make_inputs(100, heads=4, kv_heads=2, decay="none")
     expected = exact(inputs, scale=0.1)

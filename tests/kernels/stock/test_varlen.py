@@ -15,10 +15,11 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from decay_attention import backends, interface
+from decay_attention import backends
 from decay_attention.arguments import Inputs
 from decay_attention.context.boundaries import Boundaries
 from decay_attention.context.method_table import METHODS
+from decay_attention.ring import attend
 from decay_attention.stock import bands
 from tests.kernels.cases import WINDOWS, assert_matches, exact, make_inputs, run
 from tests.kernels.context.test_ring import assert_ring_matches, shard
@@ -106,7 +107,7 @@ def attended(doc_ids, ring=None, pairs=None, method="ring"):
     def function(window=None, **tensors):
         inputs = Inputs._make(map(tensors.get, Inputs._fields))
         options = {"method": method, "boundaries": boundaries.to(inputs.q.device)}
-        result = interface.attend(inputs, ring=ring, window=window, **options)
+        result = attend(inputs, ring=ring, window=window, **options)
         if pairs is not None:
             pairs.append(result.pairs)
         return result.out

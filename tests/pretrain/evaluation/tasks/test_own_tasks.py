@@ -10,7 +10,8 @@ import pytest
 
 from pretrain.cli.main import main
 from pretrain.errors import UserError
-from pretrain.hf.rescaling import Rescaling, _reads_rope
+from pretrain.hf.rescaled_model import _reads_rope
+from pretrain.hf.rescaling import Rescaling
 from pretrain.model.builtin_encodings import Rope
 from pretrain.model.from_config import architecture_from
 from pretrain.pipeline.stages import evaluation_of

@@ -109,6 +109,12 @@ def test_plain_rope_needs_no_remote_code(exports):
         assert not list((folder / name).glob("*.py"))
 
 
+def test_an_export_holds_no_code_that_splits_a_sequence(exports):
+    files = {x.stem: x.read_text() for x in (exports[0] / "hybrid").glob("*.py")}
+    assert "interface" in files and not any(x.startswith(("context", "ring")) for x in files)
+    assert [x for x, text in files.items() if "torch.distributed" in text] == []
+
+
 def test_an_exports_own_code_runs_only_when_trusted(exports):
     with pytest.raises(UserError, match="--trust-remote-code"):
         load_model(str(exports[0] / "user"))
