@@ -16,15 +16,16 @@ from data_prep.atomic import rename_into_place
 from data_prep.dataset import Dataset
 from data_prep.errors import DataError, explaining_full_disk
 from data_prep.pool import run_jobs, usable_cores
-from data_prep.preparation.assembly import assemble, has_flags
+from data_prep.preparation.assembly import assemble
 from data_prep.preparation.selection import Selection
 from data_prep.preparation.task_file import TASK_FILE_VERSION, TaskFile, run_task
 from data_prep.preparation.tasks import TokenizeTask, digest, plan_tasks
 from data_prep.shards.manifest import MANIFEST, TOKENIZER_FOLDER, Manifest
-from data_prep.sources.inputs import InputFile, find_files
+from data_prep.sources.inputs import find_files
 from data_prep.tokenization.chat_template import ChatTemplate
 from data_prep.tokenization.loading import load_tokenizer
 
+_MULTI_STREAM = (".bz2", ".xz", ".tbz2", ".txz")
 _GONE = (errno.ENOENT, errno.ESTALE)
 _OVERTAKEN = (*_GONE, errno.ENOTEMPTY, errno.EEXIST)
 
@@ -69,7 +70,6 @@ class Preparation:
             "text_key": text_key,
             **dataclasses.asdict(self.selection),
         }
-        self._lossy = next(filter(_had_lossy_reader, self.files), None)
 
     @property
     def recipe(self) -> str:
@@ -120,8 +120,7 @@ class Preparation:
             made_from, template = dict(self.made_from), ""
             if any(result.chat_template for result in results):
                 made_from["chat_template"], template = self._template.digest, self._template.source
-            kind = "-whole" * bool(self._lossy) + "-answers" * has_flags(results)
-            folder = self.work / f"data-{_hash(made_from)}{kind}"
+            folder = self.work / f"data-{_hash((TASK_FILE_VERSION, made_from))}"
             folder.mkdir(exist_ok=True)
             settings = (self.tokenizer, self.selection, made_from, template)
             manifest = assemble(results, folder, *settings, _workers(workers))
@@ -136,10 +135,8 @@ class Preparation:
 
     def _result(self, task: TokenizeTask) -> Path:
         files = digest(part.file for part in task.parts)
-        ends: list[Any] = [part[1:] for part in (task.parts[0], task.parts[-1])]
+        ends = [part[1:] for part in (task.parts[0], task.parts[-1])]
         settings = (TASK_FILE_VERSION, self.made_from["tokenizer"], self.text_key)
-        if any(_had_lossy_reader(part.file) for part in task.parts):
-            ends.append("every stream")
         return self.work / f"task-{_hash((files, ends, len(task.parts), settings))}"
 
     def _is_done(self, path: Path) -> bool:
@@ -191,10 +188,12 @@ class Preparation:
                 f"{situation}, which differs in its {', '.join(changed)}. "
                 "Choose another folder, or delete that one."
             )
-        if self._lossy and not manifest.checksums:
+        # The code that wrote no checksums could also stop after the first stream of these files.
+        doubtful = [x.name for x in self.files if x.name.lower().endswith(_MULTI_STREAM)]
+        if doubtful and not manifest.checksums:
             raise DataError(
-                f"{situation} of an earlier release, which could lose the later streams of a file "
-                f"such as {self._lossy.name}. Choose another folder, or delete that one."
+                f"{situation} of an older format, which may lack the later streams of "
+                f"{doubtful[0]}. Choose another folder, or delete that one."
             )
 
     def _check_out(self) -> None:
@@ -208,11 +207,6 @@ class Preparation:
                 f"{out} is a mount point or the current folder, which cannot be replaced. "
                 f"Name a new folder inside it, such as --out {out / 'data'}."
             )
-
-
-def _had_lossy_reader(file: InputFile) -> bool:
-    """Release 0.1 could stop early in these, so its work on them is not reused."""
-    return file.name.lower().endswith((".bz2", ".xz", ".tbz2", ".txz"))
 
 
 def _workers(workers: int | None) -> int:

@@ -26,7 +26,7 @@ from data_prep.readers import Bad, Chat, locate
 from data_prep.tokenization.chat_template import ChatTemplate
 from data_prep.tokenization.tokenizer import DocumentTokenizer
 
-TASK_FILE_VERSION = 1
+TASK_FILE_VERSION = 2  # in the name of all unfinished work, so that no older work is reused
 ROW = np.dtype([("length", "<i8"), ("hash", ">u8", 2)])  # the added tokens are not counted
 _ROWS_AT_ONCE = 1 << 15
 
@@ -118,10 +118,7 @@ class TaskFile:
         self.documents: int = summary["documents"]
         self.skipped: dict[str, int] = summary["skipped"]
         self.examples: dict[str, str] = summary["examples"]  # one bad record of each reason
-        # The digest of the template that wrote its chats, if it has any. A release that knew no
-        # chats does not say, and skipped them as `no_text`.
-        unknown = "unknown" if "no_text" in self.skipped else ""
-        self.chat_template: str = summary.get("chat_template", unknown)
+        self.chat_template: str = summary["chat_template"]  # its digest; empty without chats
         self.flags_at: int | None = summary.get("flags_at")
         self._rows_at: int = summary["rows_at"]
 

@@ -38,14 +38,22 @@ from .cells import Benchmark, Cell, CellPlanner
 from .evaluated_model import EvaluatedModel, load_evaluated_model
 from .progress import begin_batch, progress_bar
 from .publishing import publish
-from .store import FORMAT_VERSION, RESULTS, Store, basis_key, key_of, read_settings, writing
+from .store import (
+    FORMAT_VERSION,
+    RESULTS,
+    Store,
+    basis_key,
+    key_of,
+    read_settings,
+    set_aside_older_format,
+    writing,
+)
 from .summary import summarise
 from .tasks.corpus import Source, files_of, held_out
 from .tasks.harness import Harness
 from .tasks.harness_data import staged
 from .tasks.responses import Responses
 from .tasks.user_task import load_task
-from .upgrading import is_corrected, upgrade
 
 # Each result names these.
 _VARIANTS = (
@@ -95,6 +103,7 @@ def evaluate(
         raise UserError(planner.impossible[0]["missing"])
 
     identity = {name: getattr(settings, name) for name in _IDENTITY} | {"model": evaluated.version}
+    bases = {}
     for name, _ in tasks:
         if name == HARNESS:
             own = (
@@ -116,12 +125,12 @@ def evaluate(
             basis += [versions.get("corpus")] if name.startswith("needle") else []
             basis += [facts.VERSION] if name in FACT_TASKS else []
             basis += [lookup.version("evaluation")] if name in LOOKUP_TASKS else []
-        identity[basis_key(name)] = hashlib.sha256(ascii(basis).encode()).hexdigest()[:12]
+        bases[basis_key(name)] = hashlib.sha256(ascii(basis).encode()).hexdigest()[:12]
     rewound = f"{evaluated.run_dir} has been rewound to before step {evaluated.step}"
     if evaluated.is_set_aside:
         raise UserError(f"{rewound}; evaluate its rewound-N folder instead")
-    upgrade(out, identity, evaluated, include_path, is_part=part is not None)
-    store = Store(out, identity, part)
+    set_aside_older_format(out, identity, is_part=part is not None)
+    store = Store(out, identity | bases, part)
     with locked(out) if part is None else contextlib.nullcontext() as lock:
         if lock:
             store.check_lock = lock.check
@@ -159,7 +168,6 @@ def _described(row: Row, settings: EvaluationConfig, evaluated: EvaluatedModel) 
         if name == HARNESS and settings.sampling() and "missing" not in row:
             names = " and ".join(settings.sampling())
             warnings.warn(f"{mode} generates no text, so {names} had no effect on it", stacklevel=1)
-    about |= {"corrected": True} if is_corrected(row, evaluated) else {}
     return row | about | {"format_version": FORMAT_VERSION}
 
 

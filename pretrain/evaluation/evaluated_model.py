@@ -15,7 +15,6 @@ from pretrain.config import Config
 from pretrain.config.evaluation import EvaluationConfig
 from pretrain.decoding.model_parts import describe, parts_named
 from pretrain.errors import UserError
-from pretrain.hf.exporting.tokenizer import end_of_turn_id
 from pretrain.hf.loading import load_model
 from pretrain.hf.rescaling import Rescaling
 from pretrain.runs.folder import IDENTITY, read_record
@@ -35,17 +34,6 @@ class EvaluatedModel(NamedTuple):
     snapshot: Path | None = None  # of a Hub model, in the cache; its name is the commit
     run_key: str | None = None
     train_steps: int | None = None  # at which the run is finished
-
-    @property
-    def unpinned_version(self) -> str:
-        """What evaluations of format version 1 have if they did not learn the commit."""
-        return _hub_version(self.name, None, ",".join(self.model.corrections).encode())
-
-    def was_only_revision(self, since: Path) -> bool:
-        """Whether the cache had this revision when that file was written, and has no other."""
-        if not self.snapshot or list(self.snapshot.parent.iterdir()) != [self.snapshot]:
-            return False
-        return (self.snapshot / "config.json").lstat().st_mtime <= since.stat().st_mtime
 
     @property
     def is_set_aside(self) -> bool:
@@ -73,11 +61,6 @@ def load_evaluated_model(
     model.trims_last_layer = True  # only our models read this; it halves a two-layer one's work
     if tokenizer.init_kwargs.get(SPLIT_IN_PLAIN_TEXT) and not tokenizer.chat_template:
         tokenizer.split_special_tokens = True  # as `prepare` reads a text that spells out EOS
-    # These are part of its version, so that its scores never join those from before a correction.
-    corrections = list(model.corrections)
-    if checkpoint and end_of_turn_id(checkpoint) is not None:
-        corrections.append("end of turn")
-    marks = ",".join(corrections).encode()
     if settings.gate_floor is not None:
         if not (gates := parts_named("QDecay", model)):
             raise UserError(f"--gate-floor is for QDecay, and this is {describe(model)}")
@@ -86,13 +69,13 @@ def load_evaluated_model(
 
     if not is_folder:  # loading has pointed the cache's `main` at the commit that it took
         snapshot = Path(str(cached_file(source, "config.json", local_files_only=True))).parent
-        version = _hub_version(source, snapshot.name, marks)
+        version = _hash(ascii((source, snapshot.name)).encode())
         return EvaluatedModel(model, tokenizer, source, version, snapshot=snapshot)
     if checkpoint is None:
         kinds = (".safetensors", ".json", ".py", ".jinja", ".txt", ".model")
         files = sorted(x for x in path.glob("*") if x.suffix in kinds)
         listing = [(x.name, x.stat().st_size, x.stat().st_mtime_ns) for x in files]
-        version = _hash(ascii(listing).encode() + marks)
+        version = _hash(ascii(listing).encode())
         return EvaluatedModel(model, tokenizer, path.resolve().name, version)
     config, run_dir = (
         Config.model_validate(checkpoint.settings),
@@ -102,7 +85,7 @@ def load_evaluated_model(
     in_run = (run_dir / IDENTITY).exists()
     return EvaluatedModel(
         model, tokenizer, run_dir.name if in_run else checkpoint.path.name,
-        _hash((checkpoint.path / MANIFEST).read_bytes() + marks), run_dir if in_run else None,
+        _hash((checkpoint.path / MANIFEST).read_bytes()), run_dir if in_run else None,
         checkpoint.step, config.train.seq_len,
         tuple(str(x.path) for x in sources if x.is_prepared), starts,
         run_key=key, train_steps=config.train.steps if in_run else None,
@@ -116,10 +99,6 @@ def _run_state(run_dir: Path) -> tuple[str | None, int]:
     except UserError:  # it is in no run, or in one that nothing can rewind
         return None, 0
     return record.key, len(record.starts)
-
-
-def _hub_version(name: str, commit: str | None, marks: bytes = b"") -> str:
-    return _hash(ascii((name, commit)).encode() + marks)
 
 
 def _hash(content: bytes) -> str:

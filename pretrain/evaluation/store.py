@@ -1,5 +1,7 @@
 """An evaluation's folder: what it is of, every sample, and the results."""
 
+import shutil
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -7,8 +9,9 @@ from typing import Any
 
 from data_prep.errors import explaining_full_disk
 from pretrain.config.evaluation import Sampling
-from pretrain.config.task_names import HARNESS, PROMPT_TASKS, own_task
+from pretrain.config.task_names import HARNESS, own_task
 from pretrain.errors import UserError
+from pretrain.runs.lock import locked, locked_in_turn
 from pretrain.runs.rows import Row, append_rows, read_rows, replace_rows
 
 FORMAT_VERSION = 3
@@ -21,18 +24,8 @@ _NEWER_KEYS = (  # absent means None
 
 
 def key_of(row: Row) -> tuple[Any, ...]:
+    """What identifies a sample within its folder."""
     return row["task"], row["length"], row["decoder"], row["index"]
-
-
-def version_of(result: Row) -> int:
-    return result.get("format_version", 1)
-
-
-def may_be_wrong(result: Row) -> bool:
-    """Version 1 erred in generated text, and version 2 in few-shot examples and in perplexity."""
-    if result["task"] == "perplexity" or result["task"].startswith(f"{HARNESS}:"):
-        return version_of(result) < 3
-    return result["task"] in PROMPT_TASKS and version_of(result) < 2
 
 
 def basis_key(name: str) -> str:
@@ -43,7 +36,10 @@ def basis_key(name: str) -> str:
 
 
 class Store:
-    """Each part appends to a file of its own, and the last step moves those into `SAMPLES`."""
+    """The samples in an evaluation's folder.
+
+    Each part appends to a file of its own, and the last step moves those into `SAMPLES`.
+    """
 
     def __init__(
         self, folder: Path, identity: dict[str, Any], part: tuple[int, int] | None = None
@@ -81,7 +77,7 @@ class Store:
             path.unlink()
 
     def add_interim(self, name: str, row: Row) -> None:
-        """Interim rows are work that is not a sample yet. Every part sees those of all."""
+        """Store work that is not a sample yet. Every part sees the interim rows of all."""
         self._append(f"{name}-{self._writer}.jsonl", [row])
 
     def interim_rows(self, name: str) -> Iterator[Row]:
@@ -100,6 +96,35 @@ class Store:
 
 def writing(path: Path) -> AbstractContextManager[None]:
     return explaining_full_disk(f"write {path}", UserError)
+
+
+def set_aside_older_format(folder: Path, identity: Row, is_part: bool) -> None:
+    """Move an evaluation of an older format into `version-N/`, so that it is redone whole.
+
+    Its samples do not show which of them are wrong. The version changes last, so a kill is safe.
+    """
+    if not (folder / SETTINGS).exists() or _is_current(read_settings(folder)):
+        return
+    with (locked_in_turn if is_part else locked)(folder), writing(folder):
+        if _is_current(before := read_settings(folder)):
+            return  # another part was quicker
+        check_identity(folder, before, identity)
+        aside = folder / f"version-{before['format_version']}"
+        aside.mkdir(exist_ok=True)
+        shutil.copy2(folder / SETTINGS, aside)
+        for pattern in (SAMPLES, RESULTS, "*-[0-9]*-of-[0-9]*.jsonl"):  # parts and interim rows
+            for path in list(folder.glob(pattern)):
+                path.rename(aside / path.name)
+        replace_rows(folder / SETTINGS, [{"format_version": FORMAT_VERSION} | identity])
+    print(
+        f"{folder} held scores of an older format, which may be wrong, so it starts anew. "
+        f"The old files are in {aside}.",
+        file=sys.stderr,
+    )
+
+
+def _is_current(settings: Row) -> bool:
+    return settings["format_version"] == FORMAT_VERSION
 
 
 def read_samples(folder: Path) -> Iterator[Row]:

@@ -140,7 +140,6 @@ def _of_harness(head: Row, rows: list[Row]) -> Iterator[Row]:
     if "missing" in rows[-1]:
         yield missing(head["task"], head["length"], head["decoder"], rows[-1]["missing"])
     samples = [row for row in rows if "metrics" not in row]
-    # Version 1 did not store how a task generated.
     generation = rows[-1].get("generation", {})
     for name, values in rows[-1].get("metrics", {}).items():
         (task, metric, *_), estimate = name.split("/"), Estimate(*values)

@@ -24,12 +24,7 @@ from pretrain.errors import UserError
 
 from .exporting.cache import cache_folder, cached_export
 from .exporting.export import export
-from .importing.config import (
-    UnsupportedError,
-    has_mistral_layer_types,
-    read_config,
-    with_readable_rope,
-)
+from .importing.config import UnsupportedError, read_config, with_readable_rope
 from .modeling.configuration_decay import DecayConfig
 from .modeling.modeling_decay import DecayForCausalLM
 from .rescaled_model import rescaled_model
@@ -49,7 +44,6 @@ def load_model(
     """Return the model and its tokenizer. A run, a checkpoint or an import is exported first.
 
     Built-in encodings run on the installed code. A model's own code runs only if it is trusted.
-    The model's `corrections` name what release 0.1 would have loaded wrongly.
     """
     with as_hugging_face(source, trust_remote_code, step) as (folder, trained_length):
         try:
@@ -62,16 +56,14 @@ def load_model(
                 raise _untrusted(source)
             options: dict[str, Any] = {"dtype": dtype or "auto", "use_safetensors": True}
             trust = {"trust_remote_code": trust_remote_code}
-            corrections = ["rope_parameters"] * (with_readable_rope(stored) is not stored)
             if rescaling and rescaling.changes(stored):
                 model = rescaled_model(folder, stored, source, rescaling, trained_length, options)
-                corrections += ["layer_types"] * has_mistral_layer_types(stored)
             elif is_builtin:
                 model = load_whole(DecayForCausalLM, folder, source, **options)
             else:
-                options |= {"config": read_config(stored)[1]} if corrections else {}
+                if with_readable_rope(stored) is not stored:
+                    options["config"] = read_config(stored)[1]
                 model = load_whole(AutoModelForCausalLM, folder, source, **options, **trust)
-            model.corrections = corrections
             # A stock model's type chooses its tokenizer's class, even if it now runs on our code.
             config = {"config": model.config} if is_ours else {}
             tokenizer = AutoTokenizer.from_pretrained(folder, **config, **trust)
@@ -139,7 +131,6 @@ def _as_written(tokenizer: Any, folder: str) -> Any:
     stored.add_tokens([x for _, x in sorted(tokenizer.added_tokens_decoder.items())])
     written = PreTrainedTokenizerFast(tokenizer_object=stored, **settings)
     written.model_input_names = ["input_ids", "attention_mask"]
-    written.replaces_rebuilt = True  # for scores that were stored with the other
     return written
 
 

@@ -19,7 +19,7 @@ from pretrain.data.downloads import staged_tasks
 from pretrain.data.staging import downloads, resolve, with_resolved_files
 from pretrain.errors import UserError
 from pretrain.evaluation.live.checks import check_suits_model
-from pretrain.evaluation.store import RESULTS, may_be_wrong
+from pretrain.evaluation.store import RESULTS
 from pretrain.jobs import (
     EvalCommand,
     EvaluateSettings,
@@ -28,7 +28,7 @@ from pretrain.jobs import (
     StageSettings,
 )
 from pretrain.runs.backlog import due_steps
-from pretrain.runs.evaluations import EVALUATIONS
+from pretrain.runs.evaluations import EVALUATIONS, may_be_wrong
 from pretrain.runs.folder import check_run_folder
 from pretrain.runs.rewinding import rewind_target
 from pretrain.runs.rows import read_rows

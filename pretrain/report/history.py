@@ -5,8 +5,7 @@ from pathlib import Path
 
 from pretrain.checkpoint.phases import Phase
 from pretrain.errors import UserError
-from pretrain.evaluation.store import version_of
-from pretrain.runs.evaluations import basis_of, variant
+from pretrain.runs.evaluations import basis_of, variant, version_of
 from pretrain.runs.metrics import TIME
 from pretrain.runs.rows import Row, read_rows
 

@@ -8,7 +8,7 @@ from pretrain.config.run import flattened
 from pretrain.config.task_names import HARNESS
 from pretrain.evaluation.formatting import number, with_interval
 from pretrain.evaluation.intervals import Estimate, over_seeds
-from pretrain.evaluation.store import may_be_wrong
+from pretrain.runs.evaluations import may_be_wrong
 from pretrain.runs.rows import Row
 
 from .figures import Line, heat_maps, lines, tokens

@@ -14,8 +14,8 @@ from pretrain.config.run import experiment_settings, flattened
 from pretrain.config.task_names import HARNESS, parse_task
 from pretrain.errors import UserError
 from pretrain.evaluation.intervals import Estimate, metric_bounds, over_seeds
-from pretrain.evaluation.store import RESULTS, version_of
-from pretrain.runs.evaluations import EVALUATIONS, basis_of
+from pretrain.evaluation.store import RESULTS
+from pretrain.runs.evaluations import EVALUATIONS, basis_of, version_of
 from pretrain.runs.folder import IDENTITY, SETTINGS, read_record
 from pretrain.runs.metrics import METRICS
 from pretrain.runs.rows import Row

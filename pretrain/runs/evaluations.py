@@ -1,6 +1,7 @@
 """`evaluations.jsonl`: the results of evaluating a run, which MLflow and the report read."""
 
 from pretrain.config.evaluation import Sampling
+from pretrain.config.task_names import HARNESS
 
 from .rows import Row
 
@@ -24,7 +25,20 @@ def variant(result: Row) -> str:
     return " ".join(["sampled" if is_sampled else result["decoder"], *notes])
 
 
+def version_of(result: Row) -> int:
+    """The format version of the evaluation that gave this result."""
+    return result.get("format_version", 1)
+
+
+def may_be_wrong(result: Row) -> bool:
+    """Whether its format erred on its task: version 1 on any, 2 on perplexity and lm-eval."""
+    erred_in_2 = result["task"] == "perplexity" or result["task"].startswith(f"{HARNESS}:")
+    return version_of(result) < (3 if erred_in_2 else 2)
+
+
 def basis_of(result: Row) -> str | None:
-    """Equal for results of a run that can be compared. A corrected score and an old one cannot."""
-    basis = f"{result['basis']}-corrected" if result.get("corrected") else result.get("basis")
+    """A digest that is equal for those results of a run that can be compared."""
+    basis = result.get("basis")
+    if may_be_wrong(result):
+        basis = f"{basis}-v{version_of(result)}"
     return f"{basis}-{result['fewshot_seed']}" if "fewshot_seed" in result else basis

@@ -312,11 +312,11 @@ def test_a_finished_data_set_is_recognised_and_never_changed(tmp_path):
     assert contents(tmp_path / "data") == before
 
 
-def test_what_the_lossy_reader_of_release_0_1_began_is_not_reused(tmp_path, monkeypatch):
+def test_tasks_of_an_older_version_are_not_reused(tmp_path, monkeypatch):
     corpus = tmp_path / "a.jsonl.xz"
     corpus.write_bytes(bytes(4).join(lzma.compress(json_lines([x]).encode()) for x in "ab"))
     with monkeypatch.context() as patch:
-        patch.setattr("data_prep.prepare._had_lossy_reader", lambda _: False)
+        patch.setattr("data_prep.prepare.TASK_FILE_VERSION", 1)
         patch.setattr("data_prep.readers.multistream.MultiStream._next_stream", lambda _: None)
         Preparation([corpus], tmp_path / "data").do_tasks(1)
     assert prepare([corpus], tmp_path / "data", workers=1).manifest.read == 2

@@ -124,11 +124,14 @@ def test_the_model_takes_a_length_scale(capsys):
     assert "with another length_scale" in errors
 
 
-def test_the_evaluation_goes_on_and_is_reported():
+def test_the_evaluation_is_redone_and_is_reported():
     before = Path("evaluation/samples.jsonl").read_text()
     line = ["eval", "run", "--task=facts:likelihood", "--lengths=32", "--samples=4"]
     assert main([*line, "--out=evaluation"]) == 0
     after = Path("evaluation/samples.jsonl").read_text()
-    assert (after.startswith(before), after.count("\n")) == (True, 4)
+    assert (Path("evaluation/version-1/samples.jsonl").read_text(), after.count("\n")) == (
+        before,
+        4,
+    )
     assert main(["report", "run", "evaluation", "--out=report.html"]) == 0
     assert "facts:likelihood" in Path("report.html").read_text()

@@ -53,13 +53,6 @@ def with_room_to_answer(name: str, task: RecallTask, tokenizer: Any) -> RecallTa
     return task._replace(new_tokens=max(task.new_tokens, _answer_tokens(name, tokenizer)))
 
 
-def needs_longer_budget(name: str, tokenizer: Any) -> bool:
-    if name not in _LONG_ANSWERS:
-        return False
-    usual = _FIXED[name].new_tokens if name in _FIXED else ruler_qa.QA_TOKENS
-    return _answer_tokens(name, tokenizer) > usual
-
-
 def _answer_tokens(name: str, tokenizer: Any) -> int:
     return len(tokenizer(_LONG_ANSWERS.get(name, ""), add_special_tokens=False)["input_ids"])
 

@@ -108,11 +108,6 @@ class Harness:
         """A task, or a group's, with its data. Only `run` can load one that needs a tokenizer."""
         return self._manager.load([name])["tasks"]
 
-    def samples_text(self, name: str) -> bool:
-        """Whether the task's own file asks for sampling."""
-        own = (self._manager.task_index[name].cfg or {}).get("generation_kwargs") or {}
-        return _temperature(own) > 0
-
     def run(
         self,
         model: Any,

@@ -11,7 +11,7 @@ from pretrain.evaluation.problems import Problem, RecallTask
 
 from .scorers import any_substring
 
-QA_TOKENS = 32
+_NEW_TOKENS = 32
 _LARGEST_FILE = 1 << 30
 _ORDER = (
     "Answer the question based on the given documents. Only give me the answer and do not output "
@@ -47,7 +47,7 @@ def qa_task(path: Path, read: Callable[[Any], Iterator[Question]]) -> RecallTask
             needle=question.documents[0],
         )
 
-    return RecallTask(make, least=1, new_tokens=QA_TOKENS, score=any_substring)
+    return RecallTask(make, least=1, new_tokens=_NEW_TOKENS, score=any_substring)
 
 
 def squad(content: Any) -> Iterator[Question]:

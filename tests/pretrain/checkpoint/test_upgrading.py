@@ -17,7 +17,8 @@ norm_eps encoding encoding_options seed qkv_bias"""
 @pytest.mark.parametrize("encoding", ["rope+gape", USER_ENCODING])
 @pytest.mark.parametrize(("first", "trained"), [(64, 256), (512, 512), (None, None)])
 def test_an_architecture_gains_what_its_config_now_gives(encoding, first, trained):
-    config = load_config("tiny", [f"model.encoding={encoding}", "model.rope.base=500"])
+    keys = [f"model.encoding={encoding}", "model.rope.base=500", "model.length_scale=none"]
+    config = load_config("tiny", keys)
     stored = dataclasses.asdict(expected := architecture_from(config, 257))
     stored["encoding_options"].get("gape", {}).pop("gain", None)
     manifest = {"format_version": 1, "settings": config.record(), "first_seq_len": first}

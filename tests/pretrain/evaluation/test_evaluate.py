@@ -1,6 +1,5 @@
 """`pretrain eval`, against the same sums done by hand on whole logits."""
 
-import hashlib
 import json
 import math
 import resource
@@ -248,23 +247,12 @@ def test_an_updated_hub_model_needs_another_folder(saved, tmp_path, monkeypatch,
         shutil.copytree(saved("llama"), repository / "snapshots" / commit)
         (repository / "refs/main").write_text(commit)
 
-    def as_released(out):
-        """Version 1 under transformers 5.27, which did not give it the commit."""
-        path, model = out / "evaluation.json", ascii(("me/mine", None)).encode()
-        old = {"format_version": 1, "model": hashlib.sha256(model).hexdigest()[:16]}
-        path.write_text(json.dumps(json.loads(path.read_text()) | old))
-
     download("a" * 40)
     (result,), _ = run("me/mine", tmp_path / "out", *options, "--samples=2")
     assert result["revision"] == "a" * 40
-    as_released(tmp_path / "out")
-    assert len(run("me/mine", tmp_path / "out", *options, "--samples=1")[1]) == 2
     download("b" * 40)
     run("me/mine", tmp_path / "out", *options, "--samples=1", status=2)
     assert "with another model" in capsys.readouterr().err
-    as_released(tmp_path / "out")
-    assert len(run("me/mine", tmp_path / "out", *options, "--samples=1")[1]) == 1
-    assert "it may be of another revision" in capsys.readouterr().err
 
 
 def test_a_full_disk_names_the_file_and_loses_nothing(saved, tmp_path, monkeypatch, capsys):

@@ -78,7 +78,6 @@ other, *folders = sys.argv[1:]
 for folder in folders:
     import_model(folder, pathlib.Path(f"{folder}-4"))
     model = load_model(folder)[0].cpu()
-    assert model.corrections == ["rope_parameters"]
     expected = torch.load(f"{folder}.logits")
     torch.testing.assert_close(model(torch.arange(100)[None]).logits, expected, atol=1e-4, rtol=0)
 with pytest.raises(UserError, match="install transformers 5"):
@@ -173,10 +172,6 @@ def test_training_from_scratch_keeps_the_tokenizer_and_adds_stop_tokens(
     assert tokenizer("a" + tokenizer.eos_token).input_ids == [97, 256]
     assert load_tokenizer(str(out)).gives_the_ids_of(load_tokenizer("bytes"))
     assert evaluated(out).tokenizer(text).input_ids == list(text.encode())
-
-    version = evaluated(runs["chats"].run_dir).version
-    monkeypatch.setattr(evaluated_model, "end_of_turn_id", lambda _: None)
-    assert evaluated(runs["chats"].run_dir).version != version
 
 
 def test_settings_that_change_no_id_leave_a_data_sets_fingerprint(texts, tmp_path):

@@ -36,11 +36,11 @@ def test_what_cannot_be_checked_is_refused(tmp_path, key):
     assert labels(*keys, key, "data.inputs=[]")[0] == "train"
 
 
-def test_what_release_0_1_may_have_cut_short_only_opens(tmp_path):
+def test_what_may_be_cut_short_only_opens(tmp_path):
     (tmp_path / "a.jsonl.xz").write_bytes(lzma.compress(json_lines(TEXTS).encode()))
     dataset = prepare(["a.jsonl.xz"], "data", workers=1)
     dataclasses.replace(dataset.manifest, checksums=None).save(dataset.path)
-    with pytest.raises(DataError, match=r"could lose the later streams.* remove its `inputs`"):
+    with pytest.raises(DataError, match=r"may lack the later streams.* remove its `inputs`"):
         labels("data.path=data", "data.inputs=a.jsonl.xz")
     assert labels("data.path=data")[0] == "train"
     assert Dataset("data").fingerprint == dataset.fingerprint
