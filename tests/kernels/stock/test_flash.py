@@ -38,13 +38,19 @@ def repeated(k, q):
     return k.repeat_interleave(q.shape[2] // k.shape[2], 2)
 
 
+def widened(*tensors):
+    """The real kernels compute in float32, and return the log-sum-exp so."""
+    return (x.to(torch.promote_types(x.dtype, torch.float32)) for x in tensors)
+
+
 def dense_forward(q, k, v, *, return_softmax, **options):
-    logits = logits_of(q, k, **options)
-    out = torch.einsum("bhmn,bnhd->bmhd", logits.softmax(-1), repeated(v, q))
-    return out, logits.logsumexp(-1).nan_to_num(neginf=math.inf), None, None
+    logits = logits_of(*widened(q, k), **options)
+    out = torch.einsum("bhmn,bnhd->bmhd", logits.softmax(-1), repeated(*widened(v, q)))
+    return out.to(q.dtype), logits.logsumexp(-1).nan_to_num(neginf=math.inf), None, None
 
 
 def dense_backward(d_out, q, k, v, out, lse, *results, deterministic, **options):
+    d_out, q, k, v, out = widened(d_out, q, k, v, out)
     weights = (logits_of(q, k, **options) - lse[..., None]).exp()
     d_weights = torch.einsum("bmhd,bnhd->bhmn", d_out, repeated(v, q))
     delta = torch.einsum("bmhd,bmhd->bhm", d_out, out)
