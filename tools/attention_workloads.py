@@ -1,11 +1,18 @@
-"""The standard workloads of tools/bench_attention.py. The gates are synthetic."""
+"""The standard workloads of tools/bench_attention.py. The gates are synthetic, except in `recall`.
+
+Its rates are drawn from those of the `recall` preset's eight heads, trained with seed 3, on real
+text at 64K. `tools/trained_pairs.py --rates` wrote their distribution to recall_rates.json.
+"""
+
+import json
+from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, rms_norm
 
 STANDARD = ("qdecay", "gape", "alibi", "fox")
-WORKLOADS = (*STANDARD, "rate0", "none")  # a decay whose every rate is 0, and no decay
+WORKLOADS = (*STANDARD, "recall", "rate0", "none")  # the last two: every rate is 0, and no decay
 
 
 def workload(
@@ -37,6 +44,13 @@ def _gates(name: str, batch: int, heads: int, kv_heads: int, n: int) -> dict[str
         return {"rate": slopes}
     if name == "qdecay":
         return {"rate": slopes * uniform(0.5, 1.5) * (uniform(0, 1) >= 0.1)}
+    if name == "recall":
+        trained = json.loads(Path(__file__).with_name("recall_rates.json").read_bytes())
+        trained = [trained[head % len(trained)] for head in range(heads)]
+        quantiles, off = (torch.tensor([x[key] for x in trained]) for key in ("quantiles", "off"))
+        drawn = torch.randint(quantiles.shape[1], (batch, heads, n))
+        rate = quantiles.expand(batch, -1, -1).gather(2, drawn)
+        return {"rate": rate * (uniform(0, 1) >= off[:, None])}
     if name == "gape":
         exposure = uniform(0.5, 1, kv_heads).masked_fill(uniform(0, 1, kv_heads) < 0.02, 1e-4)
         return {"rate": 0.02 * uniform(0.5, 1.5), "exposure": exposure}

@@ -1,10 +1,11 @@
 """Count the query-key pairs that a trained model computes on real text, and time its attention.
 
-python tools/trained_pairs.py RUN_OR_EXPORT TEXT_FILE [--lengths 4096,65536] [--time]
+python tools/trained_pairs.py RUN_OR_EXPORT TEXT_FILE [--lengths 4096,65536] [--time] [--rates FILE]
 """
 
 import argparse
 import functools
+import json
 from pathlib import Path
 from typing import Any
 
@@ -54,12 +55,20 @@ def speed_up(layers: list[dict[str, Any]]) -> str:
     return f"{ours:.3g} s against {theirs:.3g} s: {theirs / ours:.1f}×"
 
 
+def describe_rates(rates: Tensor) -> dict[str, Any]:
+    """One head's share of rates of 0, and the others at the middle of each 5% of them."""
+    quantiles = rates[rates > 0].float().cpu().quantile((torch.arange(20) + 0.5) / 20).tolist()
+    off = (rates == 0).double().mean().item()
+    return {"off": round(off, 4), "quantiles": [float(f"{x:.3g}") for x in quantiles]}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="with a built-in decay encoding")
     parser.add_argument("text", type=Path)
     parser.add_argument("--lengths", default="4096,16384,65536")
     parser.add_argument("--time", action="store_true", help="beside dense attention with no bias")
+    parser.add_argument("--rates", type=Path, help="write each head's, at the last length, as JSON")
     options = parser.parse_args()
     model, tokenizer = load_model(options.model)
     tokens = tokenizer(options.text.read_text(encoding="utf-8"), return_tensors="pt")["input_ids"]
@@ -76,6 +85,9 @@ def main() -> None:
         row += [", ".join(f"{x:.1%}" for x in column) for column in (shares, off)]
         row += [speed_up(list(layers))] if options.time else []
         print("|", " | ".join(row), "|", flush=True)
+    if options.rates:
+        heads = (json.dumps(describe_rates(head)) for x in layers for head in x["rate"][0])
+        options.rates.write_text("[\n" + ",\n".join(heads) + "\n]\n")
 
 
 if __name__ == "__main__":

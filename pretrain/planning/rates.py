@@ -17,7 +17,8 @@ class Rates(NamedTuple):
 
     weights: float = 450e12  # the layers' products, with the time of all that lies between them
     decay: float = 300e12  # attention by our kernels
-    dense: float = 500e12  # attention with no decay, by torch's
+    dense: float = 500e12  # attention with no decay, by cuDNN
+    packed: float = 250e12  # the same under a window or over several documents, by FlashAttention-2
     inside: float = 200e9  # a node
     between: float = 25e9  # nodes
 
@@ -57,11 +58,11 @@ def read_gpu_check(path: Path) -> GpuCheck:
 
 
 def _measured(sections: dict[str, Any]) -> dict[str, float]:
-    def first_row(section: str) -> dict[str, Any]:
-        return next(iter(sections.get(section, {}).get("rows", [])), {})
-
-    step, race = first_row("train_1.3b"), first_row("attention")  # `qdecay` at the longest length
-    tflops = {"weights": step.get("computed_tflops"), "decay": race.get("computed_tflops")}
+    steps, races = (sections.get(name, {}).get("rows", []) for name in ("train_1.3b", "attention"))
+    step, race = next(iter(steps), {}), next(iter(races), {})  # trained rates at 64K come first
+    packed: dict[str, Any] = next((x for x in races if x.get("workload") == "packed"), {})
+    rows = {"weights": step, "decay": race, "packed": packed}
+    tflops = {name: row.get("computed_tflops") for name, row in rows.items()}
     if times := [race[name] for name in _DENSE_KERNELS if race.get(name)]:
         pairs = race["heads"] * race["length"] * (race["length"] + 1) / 2
         tflops["dense"] = 12 * race["head_size"] * pairs / min(times) / 1e9

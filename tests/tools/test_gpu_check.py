@@ -64,14 +64,16 @@ def test_a_small_check_runs_every_section(tool, tmp_path, monkeypatch):
     assert [x["keys_read"] < 1 for x in rows["decoding"]] == [False, True]
 
     rates, small = read_gpu_check(out)
-    race = rows["attention"][0]
+    race, packed, *_ = rows["attention"]
+    assert (race["workload"], rates["packed"]) == ("recall", 1e12 * packed["computed_tflops"])
+    assert 1 / 3 <= packed["pairs"] < 1  # three documents in a row
     assert small and rates["weights"] == 1e12 * rows["train_1.3b"][0]["computed_tflops"]
     assert rates["decay"] / rates["dense"] == pytest.approx(
         race["faster_than_dense"] * race["pairs"]
     )
 
     timing, curve = rows["train_1.3b"]
-    assert (timing["backend"], timing["batch"]) == ("triton", 2)
+    assert (timing["backend"], timing["batch"], timing["micro_batches"]) == ("triton", 2, 2)
     assert curve["losses"][0] == pytest.approx(math.log(512), abs=0.3)
     assert curve["losses"][-1] < curve["losses"][0] - 0.5
     assert rows["compile_layers"][0]["compile"] == "layers"
@@ -205,14 +207,15 @@ def test_tuning_keeps_only_what_is_right_and_repeats_and_fits_and_is_faster(tool
 
 def test_the_targets_are_judged_on_all_of_their_measurements(tool):
     def verdicts(dense, flex, llama):
-        attention = [{"workload": "qdecay", "tolerance": 1e-5, "faster_than_dense": dense}]
+        attention = [{"workload": "recall", "tolerance": 1e-5, "faster_than_dense": dense}]
+        attention += [{"workload": "packed"}]
         attention += [{"workload": "qdecay", "tolerance": 0, "faster_than_flex": x} for x in flex]
         steps = {"train_1.3b": [{"step_seconds": 0.2}], "llama": [{"step_seconds": llama}]}
         targets = tool("gpu_checks.targets").judge({"attention": attention} | steps)
         return [target["verdict"] for target in targets]
 
-    assert verdicts(3.1, [1.4, 2, 9], 0.21) == ["met"] * 3
-    assert verdicts(2.9, [1.2, 2, 9], 0.19) == ["missed"] * 3
+    assert verdicts(6.1, [1.4, 2, 9], 0.21) == ["met"] * 3
+    assert verdicts(5.9, [1.2, 2, 9], 0.19) == ["missed"] * 3
     assert verdicts(None, [2, 2], None) == ["not measured"] * 3
 
 
@@ -226,7 +229,17 @@ def test_the_full_size_runs_have_gpt_2s_vocabulary_and_no_padding(tool, run):
     presets, run = tool("gpu_checks.presets"), run._replace(small=False)
     job = preflight(presets.config_of(run, "1.3b", presets.data_of(run, packed=False)))
     assert (job.architecture.vocab_size, job.architecture.layers) == (50_257, 24)
-    assert [len(job.mix.read(n).tokens) for n in range(40)] == [4096] * 40
+    count = job.config.train.steps * job.config.train.global_batch
+    assert [len(job.mix.read(n).tokens) for n in range(count)] == [4096] * count
+    assert job.config.micro_batches == 8
+
+
+def test_the_trained_workload_has_the_measured_rates(tool):
+    heads = json.loads((ROOT / "tools/recall_rates.json").read_bytes())
+    inputs = tool("attention_workloads").workload("recall", 65_536, 8, 1, torch.float32, "cpu")
+    for head, rates in zip(heads, inputs["rate"][0].detach(), strict=True):
+        assert (rates == 0).float().mean() == pytest.approx(head["off"], abs=0.01)
+        assert rates[rates > 0].mean() == pytest.approx(sum(head["quantiles"]) / 20, rel=0.02)
 
 
 def test_the_wheels_are_the_tested_versions():

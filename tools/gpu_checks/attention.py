@@ -13,6 +13,7 @@ from torch import Tensor
 
 from decay_attention import attention
 
+from .cases import Call, Case
 from .runner import Run, describe
 
 _SLOW_SECONDS = 0.2  # a side that takes longer is timed in one round only
@@ -33,10 +34,11 @@ def ours(tolerance: float = TOLERANCE) -> Callable[..., Any]:
 
 def race(run: Run) -> None:
     longest = lengths(run.small)[-1]
-    _compare(run, "qdecay", longest, TOLERANCE)  # what the targets need comes first
+    _compare(run, "recall", longest, TOLERANCE)  # what the targets and `plan` need comes first
+    _time_packed_rows(run)
     for n in lengths(run.small):
         _compare(run, "qdecay", n, 0.0)
-    for n in lengths(run.small)[:-1]:
+    for n in lengths(run.small):
         _compare(run, "qdecay", n, TOLERANCE)
     for name in ("gape", "alibi", "fox"):
         _compare(run, name, longest, TOLERANCE)
@@ -63,7 +65,8 @@ def _compare(run: Run, name: str, n: int, tolerance: float) -> None:
     sides = {"ours": (ours(tolerance), inputs), **dense}
     if not tolerance:
         sides["flex"] = flex, inputs
-    best, notes = _best_times(sides, rounds=3 if name == "qdecay" and not run.small else 1)
+    is_judged = name == "recall" or not tolerance
+    best, notes = _best_times(sides, rounds=3 if is_judged and not run.small else 1)
 
     with torch.no_grad():
         pairs = ours(tolerance)(**inputs, return_stats=True)[1].pairs.sum().item()
@@ -82,6 +85,26 @@ def _compare(run: Run, name: str, n: int, tolerance: float) -> None:
         faster_than_dense=fastest and fastest / best["ours"],
         faster_than_flex=best["flex"] / best["ours"] if "flex" in best else None,
         note="; ".join(notes),
+    )
+
+
+def _time_packed_rows(run: Run) -> None:
+    """Time what the trainer gets for rows of several documents with no decay: `varlen` on a GPU."""
+    n, (batch, heads, d) = lengths(run.small)[0], (2, 1, 16) if run.small else (16, 8, 128)
+    call = Call(Case("none", d, n, batch, heads, heads, documents=3, stock=True))
+    taken = min(seconds(call) for _ in range(3))
+    documents = torch.cat([row.bincount() for row in call.inputs.doc_ids])
+    pairs = (documents * (documents + 1) // 2).sum().item()
+    run.report(
+        workload="packed",
+        backend=call.backend,
+        length=n,
+        batch=batch,
+        heads=heads,
+        head_size=d,
+        pairs=pairs / (batch * n * (n + 1) / 2),
+        computed_tflops=12 * d * heads * pairs / taken / 1e12,
+        ours_ms=1000 * taken,
     )
 
 

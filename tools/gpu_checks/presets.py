@@ -1,4 +1,4 @@
-"""The presets as the check trains them: 20 steps at a batch of two, on Python's own sources."""
+"""The presets as the check trains them: a few steps at a small batch, on Python's own sources."""
 
 import os
 import statistics
@@ -15,17 +15,24 @@ from pretrain.runs.loading import load_config
 from .runner import Run
 
 GPT2_VOCABULARY = 50_257
+# A step has several micro-batches, as a real one does, or the optimizer's share would be too large.
+_FULL = {
+    # Llama must fit the same micro-batch with float32 weights and whole logits.
+    "1.3b": ("train.steps=8", "train.global_batch=16", "train.micro_batch=2"),
+    "125m": ("train.steps=20", "train.global_batch=32"),
+}
 _SMALL = (
     *("model.layers=1", "model.width=32", "model.heads=2", "model.mlp_width=64"),
     *("train.steps=4", "train.seq_len=64", "train.lr=1e-2", "attention.backend=triton"),
-    "train.compile=true",  # as on a GPU
+    *("train.global_batch=2", "train.micro_batch=1"),
+    *("train.compile=true", "train.dtype=bfloat16"),  # as on a GPU
 )
 
 
 def config_of(run: Run, preset: str, data: Path, *overrides: str) -> Config:
     keys = [f"data.path={data}", f"run_dir={run.scratch / f'run-{os.getpid()}'}"]
-    keys += ["tracking.uri=off", "train.steps=20", "train.global_batch=2", "train.micro_batch=2"]
-    return load_config(preset, [*keys, *(_SMALL if run.small else ()), *overrides])
+    keys += ["tracking.uri=off", *_FULL[preset], *(_SMALL if run.small else ())]
+    return load_config(preset, [*keys, *overrides])
 
 
 def briefly(run: Run) -> tuple[str, str]:
@@ -43,7 +50,7 @@ def data_of(run: Run, packed: bool) -> Path:
         if packed:
             prepare([PYTHON], folder / "data", tokenizer=tokenizer, validation_share=0.05)
         else:
-            one_long_document(folder, tokenizer, size=1 << 19)
+            one_long_document(folder, tokenizer, size=1 << 20)
     return folder / "data"
 
 
@@ -57,6 +64,7 @@ def pace(config: Config, seconds: list[float]) -> dict[str, Any]:
     return {
         "steps": len(seconds),
         "batch": train.global_batch,
+        "micro_batches": config.micro_batches,
         "length": train.seq_len,
         "first_step_seconds": seconds[0],
         "step_seconds": median,

@@ -61,8 +61,8 @@ def keep_attention(run: Run, *overrides: str) -> None:
 
 
 def llama(run: Run, *overrides: str) -> None:
-    config, losses, seconds = _config(run, *overrides), [], []
-    step = llama_step(preflight(config), DEVICE, compiled=True)
+    spec, losses, seconds = preflight(_config(run, *overrides)), [], []
+    config, step = spec.config, llama_step(spec, DEVICE, compiled=True)
     for _ in range(config.train.steps):
         started = time.perf_counter()
         losses.append(step())

@@ -8,17 +8,17 @@ Row = dict[str, Any]
 def judge(rows: dict[str, list[Row]]) -> list[Row]:
     """Each figure is the peer's time over ours. `rows` are by section."""
     attention = rows.get("attention", [])
-    pruned = [x for x in attention if x["workload"] == "qdecay" and x["tolerance"]]
-    unpruned = [x["faster_than_flex"] for x in attention if not x["tolerance"]]
+    trained = [x["faster_than_dense"] for x in attention if x["workload"] == "recall"]
+    unpruned = [x["faster_than_flex"] for x in attention if x.get("tolerance") == 0]
     ours, llama = (
         next((x["step_seconds"] for x in rows.get(name, []) if "step_seconds" in x), None)
         for name in ("train_1.3b", "llama")
     )
     return [
         _verdict(
-            "qdecay at 64K, over the best dense kernel with no bias",
-            3.0,
-            pruned[0]["faster_than_dense"] if pruned else None,
+            "trained rates at 64K, over the best dense kernel with no bias",
+            6.0,
+            trained[0] if trained else None,
         ),
         _verdict(
             "unpruned, over FlexAttention with the same bias: the least of three lengths",

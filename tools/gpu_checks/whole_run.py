@@ -13,6 +13,7 @@ from pretrain.errors import Failure
 from pretrain.hf.exporting.export import export
 from pretrain.parallel.imports import importing_frameworks
 from pretrain.runs.metrics import read_metrics
+from pretrain.training.preflight import RunSpec
 from pretrain.training.rank import run_rank
 
 from .presets import briefly, config_of, data_of, pace, rendezvous
@@ -28,11 +29,11 @@ RESUME_LIMIT = 1e-2
 def train_resume_export(run: Run) -> None:
     config = _config(run)
     half = config.checkpoint.every = config.train.steps // 2
-    backend, rows = _train(run, config)
+    spec, rows = _train(run, config)
     tokens = config.train.global_batch * config.train.seq_len
-    timing = pace(config, [tokens / row["tokens_per_second"] for row in rows])
+    timing = pace(spec.config, [tokens / row["tokens_per_second"] for row in rows])
     last = {name: rows[-1].get(name) for name in ("model_tflops", "mfu", "memory_gb")}
-    run.report(backend=backend, **timing, **last)
+    run.report(backend=spec.backend, **timing, **last)
     losses, validation = _losses(rows), rows[-1]["validation_loss"] or math.nan
     finite = all(row["grad_norm"] is not None for row in rows)
     learned = losses[-1] < losses[0] and validation < losses[0]
@@ -70,15 +71,13 @@ def _config(run: Run, *overrides: str) -> Config:
     return config_of(run, "125m", data_of(run, packed=True), *keys)
 
 
-def _train(run: Run, config: Config) -> tuple[str, list[dict[str, Any]]]:
+def _train(run: Run, config: Config) -> tuple[RunSpec, list[dict[str, Any]]]:
     def on_failure(failure: Failure) -> None:  # the rank then ends this process
         print(failure.report)
         run.record(status="crashed", note=failure.report.splitlines()[-1][:300])
 
     gc.collect()  # the trainer before, if any
-    return run_rank(config, rendezvous(config), on_failure).spec.backend, read_metrics(
-        config.run_dir
-    )
+    return run_rank(config, rendezvous(config), on_failure).spec, read_metrics(config.run_dir)
 
 
 def _losses(rows: list[dict[str, Any]]) -> list[float]:
