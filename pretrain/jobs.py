@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from data_prep.prepare import Preparation
 from pretrain.config import Config
 from pretrain.config.evaluation import EvaluationConfig
-from pretrain.config.task_names import FILES, own_task, task_label, task_source
+from pretrain.config.task_names import FILES, own_task, task_label
 from pretrain.data.downloads import staged_tasks
 from pretrain.errors import UserError
 from pretrain.slurm.site import SiteProfile
@@ -99,7 +99,7 @@ def _named(task: str) -> str:
     """A user's task counts by its file's content, wherever that lies."""
     if not (own := own_task(task)):
         return task
-    return f"{task_label(own.name, own.mode)}@{hashlib.sha256(task_source(own.path)).hexdigest()}"
+    return f"{task_label(own.name, own.mode)}@{own.digest()}"
 
 
 class EvalCommand(BaseModel):

@@ -1,1 +1,1 @@
-"""Tokenizers: loading one, training one, and applying its chat template."""
+"""Tokenizers: loading one, encoding with it, and applying its chat template."""

@@ -1,37 +1,22 @@
-"""Find the checkpoints of a run."""
+"""Open the checkpoint that a path stands for."""
 
-import contextlib
 import sys
 from pathlib import Path
 
 from pretrain.errors import UserError
 
-from .format import PROBE, WEIGHTS, Checkpoint, DamagedCheckpointError, pieces_file
-
-
-def checkpoint_path(run_dir: Path, step: int) -> Path:
-    return run_dir / "checkpoints" / f"step-{step:08d}"
-
-
-def checkpoint_paths(run_dir: Path) -> list[Path]:
-    """Oldest first. A save that did not finish has another name."""
-    return sorted(run_dir.glob("checkpoints/step-" + "[0-9]" * 8))
-
-
-def step_of(path: Path) -> int:
-    return int(path.name.removeprefix("step-"))
+from .format import Checkpoint
+from .manifest import PROBE, WEIGHTS, pieces_file
+from .paths import checkpoint_path, checkpoint_paths, newest_usable, step_of
 
 
 def latest_checkpoint(run_dir: Path) -> Checkpoint | None:
-    """The newest that opens. Its tensors have not been checked."""
-    for path in reversed(checkpoint_paths(run_dir)):
-        with contextlib.suppress(DamagedCheckpointError):
-            return Checkpoint(path)
-    return None
+    """The run's newest checkpoint that opens. Its tensors have not been checked."""
+    return newest_usable(checkpoint_paths(run_dir), Checkpoint)[0]
 
 
 def find_checkpoint(path: Path, step: int | None = None, verify: bool = True) -> Checkpoint | None:
-    """`path` is a checkpoint, an import, or a run, which stands for `step` or its newest sound one.
+    """Open a checkpoint, an import, or of a run either `step` or the newest sound checkpoint.
 
     `verify` reads the weights to tell which is sound; otherwise it is enough that one opens.
     """
@@ -46,12 +31,14 @@ def find_checkpoint(path: Path, step: int | None = None, verify: bool = True) ->
             kept = ", ".join(str(step_of(kept)) for kept in paths)
             raise UserError(f"{path} has not kept step {step}; choose one of {kept}")
         return Checkpoint(checkpoint_path(path, step))
-    for candidate in reversed(paths[1:]):
-        try:
-            checkpoint = Checkpoint(candidate)
-            if verify:
-                checkpoint.verify_weights()
-            return checkpoint
-        except DamagedCheckpointError as error:
-            print(f"{error.summary}, so the one before it is used.", file=sys.stderr)
-    return Checkpoint(paths[0]) if paths else None
+
+    def sound(candidate: Path) -> Checkpoint:
+        checkpoint = Checkpoint(candidate)
+        if verify:
+            checkpoint.verify_weights()
+        return checkpoint
+
+    found, causes = newest_usable(paths[1:], sound)
+    for cause in causes:
+        print(f"{cause}, so the one before it is used.", file=sys.stderr)
+    return found or (Checkpoint(paths[0]) if paths else None)

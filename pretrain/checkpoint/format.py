@@ -4,13 +4,8 @@ It is safetensors and JSON. torch.distributed.checkpoint keeps its index in a pi
 someone's checkpoint must not run their code.
 """
 
-import contextlib
 import dataclasses
-import json
-import re
-import zlib
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,28 +14,23 @@ from pydantic import TypeAdapter
 from safetensors.torch import load
 from torch import Tensor
 
-from data_prep.atomic import atomic_file
-from pretrain.config.model_options import USER_KEYS
-from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
 
+from .manifest import (
+    OPTIMIZER_STATE,
+    PROBE,
+    USER_FILES,
+    explaining_damage,
+    holds_pieces,
+    read_manifest,
+    write_manifest,
+)
 from .phases import Phase, Positions
 from .pieces import Piece, StoredPiece, join_pieces, list_pieces
 from .upgrading import upgraded_manifest
 
-FORMAT_VERSION = 3
-MANIFEST, TOKENIZER = "manifest.json", "tokenizer"
-USER_FILES = {key: f"user_{key}.py" for key in USER_KEYS}
-WEIGHTS, OPTIMIZER_STATE = "weights", "moments"  # file name prefixes, fixed by format 1
-PROBE = "probe.safetensors"
 _STORED_AS = {"optimizer_steps": "adam_steps"}  # the manifest's key, whatever the optimizer
 _PHASES = TypeAdapter(list[Phase])
-
-
-class DamagedCheckpointError(UserError):
-    def __init__(self, path: Path, cause: object) -> None:
-        super().__init__(f"{path} is damaged ({cause}); restore it from a copy, or use another")
-        self.summary = f"{path} is damaged ({cause})"
 
 
 class Probe(NamedTuple):
@@ -75,31 +65,19 @@ class CheckpointMetadata:
 
 
 class Checkpoint(CheckpointMetadata):
-    """Opening checks the sizes and the small files. A tensor is checked as it is read."""
+    """A checkpoint on disk. Opening checks its manifest; a tensor is checked as it is read."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        with self._reading():
-            manifest = json.loads((path / MANIFEST).read_bytes())
-            if manifest["format_version"] > FORMAT_VERSION:
-                raise UserError(
-                    f"{path} has format version {manifest['format_version']} and this release "
-                    f"reads {FORMAT_VERSION}; upgrade decay-pretrain"
-                )
-            if manifest.pop("crc32") != _manifest_checksum(manifest):
-                raise ValueError(f"{MANIFEST} fails its checksum")
-            self._manifest = manifest
+        self.path, self._manifest = path, read_manifest(path)
+        with explaining_damage(self.path):
             names = (field.name for field in dataclasses.fields(CheckpointMetadata))
-            stored = upgraded_manifest(manifest, USER_FILES["encoding"] in manifest["files"])
+            stored = upgraded_manifest(
+                self._manifest, USER_FILES["encoding"] in self._manifest["files"]
+            )
             fields = {name: stored[_STORED_AS.get(name, name)] for name in names}
             fields["architecture"] = Architecture(**fields["architecture"])
             fields["phases"] = _PHASES.validate_python(fields["phases"])
             super().__init__(**fields)
-            for name, entry in manifest["files"].items():
-                if (path / name).stat().st_size != entry["size"]:
-                    raise ValueError(f"{name} should have {entry['size']} bytes")
-                if not holds_pieces(name) and file_checksum(path / name) != entry["crc32"]:
-                    raise ValueError(f"{name} fails its checksum")
 
     @property
     def has_optimizer_state(self) -> bool:
@@ -129,19 +107,19 @@ class Checkpoint(CheckpointMetadata):
     def read(self, name: str, state: str = "weight") -> Tensor:
         """One whole float32 tensor. `state` is `weight`, or one of `optimizer_states()`."""
         stored = self._pieces[state][name]
-        with self._reading():
+        with explaining_damage(self.path):
             return join_pieces(stored)
 
     def read_piece(self, piece: Piece) -> Tensor:
-        """Reads little more than the piece, whatever layout wrote it."""
+        """One piece's values. It reads little more than those, whatever layout wrote them."""
         stored = self._pieces[piece.state][piece.shard.name]
-        with self._reading():
+        with explaining_damage(self.path):
             whole = join_pieces([entry for entry in stored if entry.piece.may_overlap(piece)])
         return piece.of(whole)
 
     def verify_weights(self) -> None:
         pieces = self._pieces["weight"].values()
-        with self._reading():
+        with explaining_damage(self.path):
             for entry in (entry for stored in pieces for entry in stored):
                 entry.read()
 
@@ -156,44 +134,8 @@ class Checkpoint(CheckpointMetadata):
     @cached_property
     def _pieces(self) -> dict[str, dict[str, list[StoredPiece]]]:
         pieces: dict[str, dict[str, list[StoredPiece]]] = defaultdict(dict)
-        with self._reading():
+        with explaining_damage(self.path):
             for name in filter(holds_pieces, self._manifest["files"]):
                 for entry in list_pieces(self.path / name, self._manifest["files"][name]["crc32"]):
                     pieces[entry.piece.state].setdefault(entry.piece.shard.name, []).append(entry)
         return pieces
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except PermissionError as error:
-            raise UserError(f"cannot read {error.filename}; ask its owner for access") from None
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            if transient := re.search(r"Input/output error|Stale file handle", str(error)):
-                raise OSError(f"cannot read {self.path}: {transient[0]}") from None  # not damage
-            raise DamagedCheckpointError(self.path, error) from None
-
-
-def pieces_file(kind: str, number: int) -> str:
-    return f"{kind}-{number:05d}.safetensors"
-
-
-def write_manifest(folder: Path, fields: dict[str, Any]) -> None:
-    with atomic_file(folder / MANIFEST) as file:
-        file.write(json.dumps(fields | {"crc32": _manifest_checksum(fields)}, indent=2).encode())
-
-
-def _manifest_checksum(fields: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
-
-
-def file_checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 22):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum
-
-
-def holds_pieces(name: str) -> bool:
-    return name.startswith((f"{WEIGHTS}-", f"{OPTIMIZER_STATE}-"))

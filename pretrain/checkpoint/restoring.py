@@ -9,8 +9,8 @@ import torch.distributed as dist
 from pretrain.errors import UserError
 from pretrain.parallel.world import Channel
 
-from .finding import checkpoint_paths
-from .format import Checkpoint, DamagedCheckpointError
+from .format import Checkpoint
+from .paths import UnusableCheckpointError, checkpoint_paths, newest_usable
 
 
 def find_resume(run_dir: Path) -> Checkpoint | None:
@@ -18,45 +18,42 @@ def find_resume(run_dir: Path) -> Checkpoint | None:
 
     If it has only unusable ones, this raises: starting anew would discard the run.
     """
-    causes = []
-    for path in reversed(checkpoint_paths(run_dir)):
-        try:
-            if (checkpoint := Checkpoint(path)).has_optimizer_state:
-                return checkpoint
-            causes.append(f"{path} has weights only")
-        except DamagedCheckpointError as error:
-            causes.append(error.summary)
-    if causes:
-        raise UserError(_nothing_to_resume(run_dir, causes))
-    return None
+    found, causes = newest_usable(checkpoint_paths(run_dir), _resumable)
+    if causes and not found:
+        raise _nothing_to_resume(run_dir, causes)
+    return found
 
 
 def load_newest(run_dir: Path, load: Callable[[Checkpoint], None], channel: Channel) -> Checkpoint:
-    """All ranks call this. It tries `load` on each checkpoint, newest first, until none fails."""
-    causes = []
-    paths = channel.gather(checkpoint_paths(run_dir))[0]
-    for path in reversed(paths):
+    """On all ranks, call `load` on each checkpoint, newest first, until no rank fails."""
+
+    def load_everywhere(path: Path) -> Checkpoint:
         cause = None
         try:
-            checkpoint = Checkpoint(path)
-            if checkpoint.has_optimizer_state:
-                load(checkpoint)
-            else:
-                cause = f"{path} has weights only"
-        except DamagedCheckpointError as error:
+            load(checkpoint := _resumable(path))
+        except UnusableCheckpointError as error:
             cause = error.summary
         # Each rank reads its own files, so it may be the only one to find the damage.
         if cause := next(filter(None, channel.gather(cause)), None):
-            causes.append(cause)
-            continue
-        for cause in causes if dist.get_rank() == 0 else ():
-            print(f"{cause}, so {path.name} is used.", file=sys.stderr)
+            raise UnusableCheckpointError(cause)
         return checkpoint
-    raise UserError(_nothing_to_resume(run_dir, causes))
+
+    found, causes = newest_usable(channel.gather(checkpoint_paths(run_dir))[0], load_everywhere)
+    if not found:
+        raise _nothing_to_resume(run_dir, causes)
+    for cause in causes if dist.get_rank() == 0 else ():
+        print(f"{cause}, so {found.path.name} is used.", file=sys.stderr)
+    return found
 
 
-def _nothing_to_resume(run_dir: Path, causes: list[str]) -> str:
-    return (
+def _resumable(path: Path) -> Checkpoint:
+    if not (checkpoint := Checkpoint(path)).has_optimizer_state:
+        raise UnusableCheckpointError(f"{path} has weights only")
+    return checkpoint
+
+
+def _nothing_to_resume(run_dir: Path, causes: list[str]) -> UserError:
+    return UserError(
         f"{run_dir} cannot be resumed: {'; '.join(causes[:3])}. Restore a checkpoint from a copy, "
         "or choose another run_dir, with init_from naming any sound weights"
     )

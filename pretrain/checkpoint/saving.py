@@ -20,17 +20,9 @@ from pretrain.config.run import CheckpointConfig
 from pretrain.errors import UserError
 from pretrain.parallel.world import Channel
 
-from .finding import checkpoint_path, checkpoint_paths, step_of
-from .format import (
-    OPTIMIZER_STATE,
-    TOKENIZER,
-    USER_FILES,
-    WEIGHTS,
-    Checkpoint,
-    CheckpointMetadata,
-    Probe,
-    pieces_file,
-)
+from .format import Checkpoint, CheckpointMetadata, Probe
+from .manifest import OPTIMIZER_STATE, TOKENIZER, USER_FILES, WEIGHTS, pieces_file
+from .paths import checkpoint_path, checkpoint_paths, step_of
 from .pieces import Piece, write_pieces
 from .writing import seal
 

@@ -11,13 +11,12 @@ from torch import Tensor
 from pretrain.model.architecture import Architecture
 from pretrain.model.weights import Shard
 
-from .format import (
+from .format import CheckpointMetadata, Probe
+from .manifest import (
     FORMAT_VERSION,
     PROBE,
     TOKENIZER,
     WEIGHTS,
-    CheckpointMetadata,
-    Probe,
     file_checksum,
     holds_pieces,
     pieces_file,

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from data_prep.tokenization.training import train_tokenizer
+    from data_prep.train_tokenizer import train_tokenizer
 
     tokenizer = train_tokenizer(
         options.inputs,

@@ -4,10 +4,9 @@ Stored configs are not held to them: an import records whatever length its sourc
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .model import ModelConfig
     from .run import Config
 
 MOST_RANKS = 1 << 20
@@ -16,8 +15,8 @@ _MANY_SEQUENCES = 1 << 16  # a batch with more is likely a count of tokens
 _MATRICES = "set by model.layers, model.width, model.mlp_width and model.head_size"
 
 
-def first_excess(config: "Config") -> tuple[str, str] | None:
-    """The key to blame, which is empty for a product, and what is wrong."""
+def size_violation(config: "Config") -> tuple[str, str] | None:
+    """The first size over its limit: its key, which is empty for a product, and a message."""
     for name, size, limit in _sizes(config):
         if size > limit:
             advice = _batch_advice(config) if "train.global_batch" in name else "lower it"
@@ -26,10 +25,10 @@ def first_excess(config: "Config") -> tuple[str, str] | None:
     return None
 
 
-def layer_matrices(model: "ModelConfig") -> int:
-    """The parameters of attention's and the MLP's matrices, in all layers."""
-    attention = 2 * (model.heads + (model.kv_heads or 0)) * (model.head_size or 0)
-    return model.layers * model.width * (attention + 3 * (model.mlp_width or 0))
+def layer_matrices(model: Any) -> int:
+    """The parameters in the layers' matrices. `model` is a `ModelConfig` or an `Architecture`."""
+    attention = 2 * (model.heads + model.kv_heads) * model.head_size
+    return model.layers * model.width * (attention + 3 * model.mlp_width)
 
 
 def _sizes(config: "Config") -> Iterator[tuple[str, int, int]]:

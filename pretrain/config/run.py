@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 from .data import DataConfig
 from .earlier_defaults import EARLIER_DEFAULTS
 from .evaluation import EvaluationConfig
-from .limits import first_excess
+from .limits import size_violation
 from .model import ModelConfig
 from .model_options import USER_KEYS
 from .redaction import redacted_setting
@@ -115,7 +115,7 @@ class Config(Section):
         return self
 
     def size_violation(self) -> tuple[str, str] | None:
-        return first_excess(self)
+        return size_violation(self)
 
     @property
     def micro_batch(self) -> int:

@@ -1,6 +1,7 @@
 """The names of the tasks. It imports nothing heavy, since configs are checked against it."""
 
 import difflib
+import hashlib
 import os
 import re
 from pathlib import Path
@@ -47,6 +48,10 @@ class OwnTask(NamedTuple):
     def name(self) -> str:
         """Without the folder, so that a frozen copy gives the same samples and results."""
         return f"{self.path.name}:{self.cls}"
+
+    def digest(self) -> str:
+        """The SHA-256 of its file, which stands for the task's version."""
+        return hashlib.sha256(task_source(self.path)).hexdigest()
 
 
 def own_task(text: str) -> OwnTask | None:

@@ -24,7 +24,6 @@ from pretrain.config.task_names import (
     LOOKUP_TASKS,
     generates_text,
     parse_task,
-    task_source,
 )
 from pretrain.data.downloads import evaluation_download, fetch, staged_tasks
 from pretrain.decoding import decoder_named
@@ -85,7 +84,7 @@ def evaluate(
         check_set_once(decoder_named(text), settings.sampling())
     files = {option: _local(option, name) for option, name in settings.files().items()}
     versions = {option: digest(find_files([path])) for option, path in files.items()}
-    sources = {name: task_source(x.path) for name, x in settings.own_tasks().items()}
+    digests = {name: x.digest() for name, x in settings.own_tasks().items()}
     own_tasks = {name: load_task(x.path, x.cls) for name, x in settings.own_tasks().items()}
 
     evaluated = load_evaluated_model(model, step, trust_remote_code, settings)
@@ -118,8 +117,8 @@ def evaluate(
             basis = [digest(files_of(corpus[0])), *planner.targets]
         elif name == "perplexity":
             basis = [*(Dataset(x).fingerprint for x in evaluated.data), *planner.targets]
-        elif name in sources:
-            basis = [hashlib.sha256(sources[name]).hexdigest()]
+        elif name in digests:
+            basis = [digests[name]]
         else:
             basis = [versions.get(x) for x, (_, users) in FILES.items() if name in users]
             basis += [versions.get("corpus")] if name.startswith("needle") else []

@@ -10,7 +10,7 @@ from transformers.utils import cached_file
 
 from data_prep.tokenization.tokenizer import SPLIT_IN_PLAIN_TEXT
 from pretrain.checkpoint.finding import find_checkpoint
-from pretrain.checkpoint.format import MANIFEST
+from pretrain.checkpoint.manifest import MANIFEST
 from pretrain.config import Config
 from pretrain.config.evaluation import EvaluationConfig
 from pretrain.decoding.model_parts import describe, parts_named

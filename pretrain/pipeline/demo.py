@@ -17,7 +17,7 @@ from transformers.utils.logging import disable_progress_bar
 from data_prep import builtin
 from data_prep.dataset import Dataset
 from data_prep.prepare import prepare
-from pretrain.checkpoint.finding import checkpoint_paths
+from pretrain.checkpoint.paths import checkpoint_paths
 from pretrain.config import Config
 from pretrain.config.evaluation import EvaluationConfig
 from pretrain.errors import StoppedError, UserError

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from pretrain.checkpoint.finding import checkpoint_path, checkpoint_paths
+from pretrain.checkpoint.paths import checkpoint_path, checkpoint_paths
 from pretrain.config import Config
 from pretrain.errors import StoppedError, UserError
 from pretrain.parallel.devices import share_of_machine

@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from data_prep.dataset import Dataset
-from pretrain.checkpoint.finding import checkpoint_path, latest_checkpoint
-from pretrain.checkpoint.format import TOKENIZER
+from pretrain.checkpoint.finding import latest_checkpoint
+from pretrain.checkpoint.manifest import TOKENIZER
+from pretrain.checkpoint.paths import checkpoint_path
 from pretrain.config import Config
 from pretrain.data.staging import resolve
 from pretrain.errors import UserError

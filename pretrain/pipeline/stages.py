@@ -10,7 +10,8 @@ from data_prep.prepare import Preparation
 from data_prep.shards.manifest import MANIFEST
 from data_prep.sources.inputs import find_files
 from data_prep.sources.remote import is_url, shown
-from pretrain.checkpoint.finding import checkpoint_path, latest_checkpoint
+from pretrain.checkpoint.finding import latest_checkpoint
+from pretrain.checkpoint.paths import checkpoint_path
 from pretrain.config import Config
 from pretrain.config.data import SourceConfig
 from pretrain.config.evaluation import EvaluationConfig

@@ -6,7 +6,7 @@ from data_prep.prepare import Preparation
 from data_prep.tokenization.loading import load_tokenizer
 from data_prep.tokenization.tokenizer import tokenizes_alike
 from pretrain.checkpoint.finding import latest_checkpoint
-from pretrain.checkpoint.format import TOKENIZER
+from pretrain.checkpoint.manifest import TOKENIZER
 from pretrain.config import Config
 from pretrain.config.steering import Steering
 from pretrain.data.repeats import check_planned_repeats

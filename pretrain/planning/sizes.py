@@ -7,6 +7,7 @@ import torch
 
 from decay_attention.block import for_heads
 from pretrain.config import Config
+from pretrain.config.limits import layer_matrices
 from pretrain.model.architecture import Architecture, UserClasses
 from pretrain.model.encoding import Encoded
 from pretrain.model.local_mixing import mixed, remembered
@@ -33,15 +34,14 @@ class ModelSizes:
         }
         self.gates = sum(count for name, count in parts.items() if is_gate(name))
         # Of one layer: what the tensor group splits, and what each of its ranks holds whole.
-        self.layer_split = sizes.width * (2 * self.q + 2 * self.kv + 3 * sizes.mlp_width)
-        self.layer_split += sizes.qkv_bias * (self.q + 2 * self.kv)
+        hidden = layer_matrices(sizes)
+        self.layer_split = hidden // sizes.layers + sizes.qkv_bias * (self.q + 2 * self.kv)
         self.layer_whole = 2 * sizes.width + 2 * sizes.head_size * sizes.qk_norm
         self.layer_whole += (sum(parts.values()) - self.gates) // sizes.layers
         self.embeddings = sizes.vocab_size * sizes.width * (1 if sizes.tie_embeddings else 2)
         layers = sizes.layers * (self.layer_split + self.layer_whole)
         self.parameters = self.embeddings + layers + self.gates + sizes.width
         self.trained = self.gates if config.train.only_gates else self.parameters
-        hidden = sizes.layers * (self.layer_split - sizes.qkv_bias * (self.q + 2 * self.kv))
         states = [len(choose_optimizer(config.train).states_of(x)) for x in (False, True)]
         # Floats for each trained parameter, on average.
         self.optimizer_states = states[0] + (states[1] - states[0]) * hidden / self.parameters

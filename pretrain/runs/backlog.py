@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from data_prep.atomic import atomic_file
-from pretrain.checkpoint.finding import checkpoint_path
+from pretrain.checkpoint.paths import checkpoint_path
 
 BACKLOG = "backlog"
 EXPORT_CACHE = "export-cache"  # in a run's folder

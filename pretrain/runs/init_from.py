@@ -7,13 +7,9 @@ from typing import Any
 
 import torch
 
-from pretrain.checkpoint.finding import (
-    checkpoint_path,
-    checkpoint_paths,
-    find_checkpoint,
-    latest_checkpoint,
-)
+from pretrain.checkpoint.finding import find_checkpoint, latest_checkpoint
 from pretrain.checkpoint.format import Checkpoint
+from pretrain.checkpoint.paths import checkpoint_path, checkpoint_paths
 from pretrain.config import Config
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS, parts_of
 from pretrain.config.model import split_class

@@ -4,6 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from pretrain.checkpoint.manifest import read_manifest
+from pretrain.checkpoint.paths import checkpoint_paths, newest_usable
 from pretrain.config import Config
 from pretrain.config.earlier_defaults import EARLIER_DEFAULTS
 from pretrain.config.files import config_settings, is_from_preset
@@ -36,11 +38,9 @@ def load_config(
 
 def _keep_span(config: Config) -> None:
     """GAPE's span defaults to the length that the run began with, whatever it has now."""
-    from pretrain.checkpoint.finding import latest_checkpoint  # imports torch
-
-    if newest := latest_checkpoint(config.run_dir):
+    if newest := newest_usable(checkpoint_paths(config.run_dir), read_manifest)[0]:
         gape = config.model.gape
-        gape.span = newest.settings["model"]["gape"]["span"] or gape.span
+        gape.span = newest["settings"]["model"]["gape"]["span"] or gape.span
 
 
 def _kept_settings(settings: dict[str, Setting], config: Config, run: Path) -> dict[str, Setting]:

@@ -4,6 +4,9 @@ Each job that takes the lock creates the next numbered file in `.lock`, which on
 highest number holds the lock, and shows that it lives by counting up in its file. Once written,
 the highest file is never removed, so a number cannot be won twice. docs/checkpoints.md gives
 the limits.
+
+filelock's leases (4.7) would not do: they cannot tell a dead holder from a live one without taking
+the lock, as `status` must, they name no Slurm job, and they refuse only after a whole lease.
 """
 
 import contextlib

@@ -9,9 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pretrain.errors import UserError
-
-from .rows import is_damaged, lines_backwards
+from .rows import lines_backwards, parse_line, read_rows
 
 METRICS = "metrics.jsonl"
 TIME = "unix_time"
@@ -28,18 +26,11 @@ def append_metrics(run_dir: Path, row: Mapping[str, float | None]) -> None:
 
 def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
     """Every row, less one that is still being written."""
-    rows = []
-    with (run_dir / METRICS).open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if row := parse_row(line):
-                rows.append(row)
-            elif is_damaged(line):
-                raise UserError(f"{file.name}:{number}: not a row of metrics; remove that line")
-    return rows
+    return list(read_rows(run_dir / METRICS, parse_row))
 
 
 def last_rows(run_dir: Path, count: int) -> list[dict[str, Any]]:
-    """It reads only the end of the file."""
+    """The last `count` rows, in order. It reads only the end of the file."""
     if not (run_dir / METRICS).exists():
         return []
     with (run_dir / METRICS).open("rb") as file:
@@ -54,11 +45,9 @@ def has_diverged(run_dir: Path) -> bool:
 
 
 def parse_row(line: bytes) -> dict[str, Any] | None:
-    try:
-        row = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return row if isinstance(row, dict) and type(row.get("step")) is int else None
+    """The row on a line, or None unless it is a JSON object with a `step`."""
+    row = parse_line(line)
+    return row if row and type(row.get("step")) is int else None
 
 
 def rewind_metrics(run_dir: Path, step: int) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .backlog import due_steps
-from .folder import IDENTITY, read_record
+from .folder import IDENTITY, JOB_FILES, read_record
 
 PINS = "pins"
 
@@ -27,7 +27,7 @@ class Pin(NamedTuple):
 def pin(source: Path, step: int, holder: Path) -> list[Path]:
     """Protect a step of `source`, a run or one of its checkpoints. Return the file, if any."""
     run_dir = _run_of(source)
-    if not any((run_dir / name).exists() for name in (IDENTITY, "slurm")):
+    if not any((run_dir / name).exists() for name in (IDENTITY, JOB_FILES)):
         return []  # an import or a copy, which nothing prunes
     file = run_dir / PINS / f"{step}-{_key(holder)}"
     try:

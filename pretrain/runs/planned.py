@@ -16,7 +16,9 @@ from pretrain.config import Config
 from pretrain.errors import UserError
 from pretrain.model.architecture import Architecture
 
-_FILE = Path("slurm", "planned.json")
+from .folder import JOB_FILES
+
+_FILE = Path(JOB_FILES, "planned.json")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pretrain.checkpoint.finding import checkpoint_paths, step_of
 from pretrain.checkpoint.format import Checkpoint
+from pretrain.checkpoint.paths import checkpoint_paths, step_of
 from pretrain.checkpoint.phases import Phase, continued
 from pretrain.config import Config
 from pretrain.config.data import DataConfig

@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from data_prep.atomic import atomic_file, fsync
-from pretrain.checkpoint.finding import checkpoint_path, checkpoint_paths, step_of
 from pretrain.checkpoint.format import Checkpoint
+from pretrain.checkpoint.paths import checkpoint_path, checkpoint_paths, step_of
 from pretrain.checkpoint.phases import Phase
 from pretrain.config import Config
 from pretrain.config.run import UNTRAINED, experiment_settings

@@ -15,27 +15,33 @@ _BLOCK = 1 << 16
 
 
 def read_rows(path: Path, loads: Callable[[bytes], Any] = json.loads) -> Iterator[Row]:
-    """All but a last line that was cut off."""
+    """The file's rows, if it exists. Blank lines and a last line that was cut off are skipped."""
     if not path.exists():
         return
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
-            try:
-                row = loads(line)
-            except (ValueError, RecursionError):
-                row = None
-            if isinstance(row, dict):
+            if (row := parse_line(line, loads)) is not None:
                 yield row
-            elif is_damaged(line):
-                raise UserError(f"{path}:{number}: not a JSON object; remove that line")
+            elif line.endswith(b"\n") and not line.isspace():
+                raise UserError(f"{path}:{number}: not a valid row; remove that line")
+
+
+def parse_line(line: bytes, loads: Callable[[bytes], Any] = json.loads) -> Row | None:
+    """The JSON object on a line, or None if it holds anything else."""
+    try:
+        row = loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return row if isinstance(row, dict) else None
 
 
 def append_rows(path: Path, rows: Iterable[Row]) -> None:
+    """Add rows, after dropping a last line that was cut off."""
     with path.open("a+b") as file:
         end = file.tell()
         if end and os.pread(file.fileno(), 1, end - 1) != b"\n":
             last = next(lines_backwards(file))[1]
-            file.write(b"\n") if _is_json(last) else file.truncate(end - len(last))
+            file.truncate(end - len(last)) if parse_line(last) is None else file.write(b"\n")
         for row in rows:
             file.write(json.dumps(_finite(row)).encode() + b"\n")
 
@@ -43,11 +49,6 @@ def append_rows(path: Path, rows: Iterable[Row]) -> None:
 def replace_rows(path: Path, rows: Iterable[Row]) -> None:
     with atomic_file(path) as file:
         file.writelines(json.dumps(_finite(row)).encode() + b"\n" for row in rows)
-
-
-def is_damaged(line: bytes) -> bool:
-    """For a line that did not parse. A blank one, or a last one that was cut off, is harmless."""
-    return line.endswith(b"\n") and not line.isspace()
 
 
 def lines_backwards(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
@@ -64,15 +65,8 @@ def lines_backwards(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
             end -= len(line)
 
 
-def _is_json(line: bytes) -> bool:
-    try:
-        return isinstance(json.loads(line), dict)
-    except ValueError:
-        return False
-
-
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity: they are null."""
+    """The value with None for each NaN and infinity, which JSON lacks."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -80,7 +80,7 @@ def freeze_tasks(settings: EvaluationConfig) -> tuple[EvaluationConfig, dict[str
         if own := own_task(text):
             source = task_source(own.path)
             # Another evaluation of the run may have another file of that name.
-            folder = f"task-{hashlib.sha256(source).hexdigest()[:8]}"
+            folder = f"task-{own.digest()[:8]}"
             files[f"{folder}/{own.path.name}"] = source
         tasks.append(f"{folder}/{task_label(own.name, own.mode)}" if own else text)
     return settings.model_copy(update={"tasks": tasks}), files

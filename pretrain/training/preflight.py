@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 
 from decay_attention import choose_backend
-from pretrain.checkpoint.format import TOKENIZER, Checkpoint, CheckpointMetadata
+from pretrain.checkpoint.format import Checkpoint, CheckpointMetadata
+from pretrain.checkpoint.manifest import TOKENIZER
 from pretrain.checkpoint.phases import Phase
 from pretrain.checkpoint.restoring import find_resume
 from pretrain.config import Config

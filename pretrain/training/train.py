@@ -7,8 +7,8 @@ import sys
 import torch
 import torch.distributed as dist
 
-from pretrain.checkpoint.finding import checkpoint_paths
-from pretrain.checkpoint.format import DamagedCheckpointError
+from pretrain.checkpoint.manifest import DamagedCheckpointError
+from pretrain.checkpoint.paths import checkpoint_paths
 from pretrain.config import Config
 from pretrain.config.steering import NO_STEERING, Steering
 from pretrain.errors import StoppedError, UserError

@@ -25,7 +25,7 @@ from data_prep.tokenization import tokenizer
 from data_prep.tokenization.chat_template import ChatTemplate
 from data_prep.tokenization.loading import load_tokenizer
 from data_prep.tokenization.tokenizer import DocumentTokenizer
-from data_prep.tokenization.training import train_tokenizer
+from data_prep.train_tokenizer import train_tokenizer
 from tests.data_prep.corpora import save_tokenizer, small_bpe, stream, write_records
 
 EACH = "{% for m in messages %}TURN{% endfor %}"

@@ -15,7 +15,7 @@ import torch
 from data_prep.dataset import Dataset
 from data_prep.prepare import prepare
 from pretrain.checkpoint.finding import latest_checkpoint
-from pretrain.checkpoint.format import write_manifest
+from pretrain.checkpoint.manifest import write_manifest
 from pretrain.checkpoint.saving import prune
 from pretrain.cli.main import main
 from pretrain.config.run import CheckpointConfig

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable
 from typing import Any
 
-from pretrain.checkpoint.finding import checkpoint_path
+from pretrain.checkpoint.paths import checkpoint_path
 from pretrain.config import Config
 from pretrain.errors import Failure
 from pretrain.hf.exporting.export import export

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from pretrain.checkpoint.finding import checkpoint_paths, step_of
+from pretrain.checkpoint.paths import checkpoint_paths, step_of
 from pretrain.checkpoint.saving import prune
 from pretrain.config.run import CheckpointConfig
 from pretrain.errors import USER_ERROR, StoppedError, UserError

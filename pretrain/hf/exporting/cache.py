@@ -9,8 +9,9 @@ import shutil
 import sys
 from pathlib import Path
 
-from pretrain.checkpoint.finding import checkpoint_path
-from pretrain.checkpoint.format import MANIFEST, Checkpoint, file_checksum
+from pretrain.checkpoint.format import Checkpoint
+from pretrain.checkpoint.manifest import MANIFEST, file_checksum
+from pretrain.checkpoint.paths import checkpoint_path
 from pretrain.errors import UserError
 from pretrain.hf.new_folder import discard, new_folder
 from pretrain.runs.backlog import EXPORT_CACHE

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from data_prep.shards.manifest import SOURCE_SETTINGS
-from pretrain.checkpoint.finding import checkpoint_path
-from pretrain.checkpoint.format import TOKENIZER, USER_FILES, Checkpoint
+from pretrain.checkpoint.format import Checkpoint
+from pretrain.checkpoint.manifest import TOKENIZER, USER_FILES
+from pretrain.checkpoint.paths import checkpoint_path
 from pretrain.checkpoint.writing import copy_tokenizer
 from pretrain.errors import UserError
 from pretrain.hf.new_folder import check_vacant, new_folder

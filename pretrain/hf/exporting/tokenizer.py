@@ -15,7 +15,8 @@ from data_prep.tokenization.tokenizer import (
     id_rules,
     tokenizes_alike,
 )
-from pretrain.checkpoint.format import TOKENIZER, Checkpoint
+from pretrain.checkpoint.format import Checkpoint
+from pretrain.checkpoint.manifest import TOKENIZER
 from pretrain.hf.origin import GENERATION_CONFIG, TOKEN_IDS
 
 # These choose how the source's own code ran, and some need a GPU or another library.

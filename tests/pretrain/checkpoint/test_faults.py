@@ -9,8 +9,8 @@ import time
 
 import pytest
 
-from pretrain.checkpoint.finding import checkpoint_path
 from pretrain.checkpoint.format import Checkpoint
+from pretrain.checkpoint.paths import checkpoint_path
 from pretrain.errors import UserError
 from pretrain.runs.metrics import read_metrics
 from pretrain.runs.rows import append_rows, read_rows

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from data_prep.errors import DataError
 from data_prep.prepare import prepare
 from data_prep.tokenization.loading import load_tokenizer
-from pretrain.checkpoint.finding import checkpoint_path
+from pretrain.checkpoint.paths import checkpoint_path
 from pretrain.config.evaluation import EvaluationConfig
 from pretrain.errors import UserError
 from pretrain.evaluation import evaluated_model

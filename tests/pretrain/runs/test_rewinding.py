@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrain.checkpoint.finding import checkpoint_path, latest_checkpoint
+from pretrain.checkpoint.finding import latest_checkpoint
 from pretrain.checkpoint.format import Checkpoint
+from pretrain.checkpoint.paths import checkpoint_path
 from pretrain.cli.main import main
 from pretrain.config.data import DataConfig
 from pretrain.errors import UserError

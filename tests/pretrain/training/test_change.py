@@ -10,7 +10,8 @@ import pytest
 
 from data_prep.dataset import Dataset
 from data_prep.prepare import prepare
-from pretrain.checkpoint.finding import checkpoint_path, latest_checkpoint
+from pretrain.checkpoint.finding import latest_checkpoint
+from pretrain.checkpoint.paths import checkpoint_path
 from pretrain.cli.main import main
 from pretrain.errors import UserError
 from pretrain.model.loss import IGNORED

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from data_prep.prepare import prepare
-from pretrain.checkpoint.finding import checkpoint_paths
 from pretrain.checkpoint.format import Checkpoint
+from pretrain.checkpoint.paths import checkpoint_paths
 from pretrain.hf.loading import load_model
 from pretrain.runs.loading import load_config
 from tests.kernels.stock.test_varlen import stand_ins

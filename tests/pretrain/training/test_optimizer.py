@@ -5,8 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pretrain.checkpoint.finding import checkpoint_path, latest_checkpoint
+from pretrain.checkpoint.finding import latest_checkpoint
 from pretrain.checkpoint.format import Checkpoint
+from pretrain.checkpoint.paths import checkpoint_path
 from pretrain.errors import UserError
 from pretrain.planning import disk
 from pretrain.planning.plan import make_plan

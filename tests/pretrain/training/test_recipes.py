@@ -9,8 +9,9 @@ import torch
 from tokenizers import Tokenizer, models
 
 from data_prep.prepare import prepare
-from pretrain.checkpoint.finding import checkpoint_paths, latest_checkpoint
+from pretrain.checkpoint.finding import latest_checkpoint
 from pretrain.checkpoint.format import Checkpoint
+from pretrain.checkpoint.paths import checkpoint_paths
 from pretrain.data.batches import pack
 from pretrain.data.windows import Windows
 from pretrain.errors import UserError

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrain.checkpoint.finding import checkpoint_path
 from pretrain.checkpoint.format import Checkpoint
+from pretrain.checkpoint.paths import checkpoint_path
 from pretrain.config.training import TrainConfig
 from pretrain.runs.metrics import read_metrics
 from pretrain.runs.rows import read_rows

@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from pretrain.checkpoint.finding import checkpoint_path
+from pretrain.checkpoint.paths import checkpoint_path
 from pretrain.cli.main import main
 from pretrain.evaluation.store import Store
 from pretrain.pipeline.stages import evaluation_of

@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from pretrain.checkpoint.finding import checkpoint_path
-from pretrain.checkpoint.format import MANIFEST, Checkpoint, write_manifest
+from pretrain.checkpoint.format import Checkpoint
+from pretrain.checkpoint.manifest import MANIFEST, write_manifest
+from pretrain.checkpoint.paths import checkpoint_path
 from pretrain.cli.main import main
 from pretrain.errors import UserError
 from pretrain.hf.exporting import averaging

@@ -15,7 +15,7 @@ from sentencepiece import SentencePieceProcessor
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Tokenizer
 
 from data_prep.prepare import prepare
-from pretrain.checkpoint.finding import checkpoint_path
+from pretrain.checkpoint.paths import checkpoint_path
 from pretrain.errors import UserError
 from pretrain.hf.exporting import export as exporting
 from pretrain.hf.exporting.export import export
