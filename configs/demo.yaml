@@ -1,15 +1,16 @@
-# `tiny`, with each sequence split over a ring of two ranks. `pretrain demo data.path=...` trains it.
-extends: tiny
+# What `pretrain demo` trains: the study's model, with each sequence split over a ring of two ranks.
+extends: study
+sweep: []
+model:
+  encoding: alibi+qdecay
+  length_scale: reach
 train:
-  steps: 400
-  seq_len: 512
-  global_batch: 4
+  steps: 1200
 parallel:
   context: 2
 validation:
-  every: 100
-checkpoint:
-  every: 200
+  sequences: 32
 evaluation:
-  lengths: [512, 1k, 2k, 4k]
-  samples: 11
+  tasks: [facts, perplexity]
+  lengths: [128, 512, 2k]
+  samples: 44

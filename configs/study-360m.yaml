@@ -29,3 +29,9 @@ evaluation:
   lengths: [4k, 8k, 16k, 32k, 64k]
   samples: 550
   jobs: 8
+sweep:
+  - model.encoding=rope,alibi,alibi+qdecay,p-rope+gape seed=0,1,2
+  - model.encoding=nope,p-rope,fox,fox+qdecay,rope+gape,nope+gape seed=0
+  - model.encoding=alibi+qdecay model.qdecay.gate=sigmoid,softplus seed=0,1,2
+  - model.encoding=alibi+qdecay model.qdecay.floor=1 seed=0,1,2
+  - model.encoding=rope seed=0,1,2 evaluation.rope_scaling=yarn evaluation.rope_factor=16

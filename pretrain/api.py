@@ -1,26 +1,27 @@
 """The functions that `pretrain` exports. docs/python.md describes them.
 
-All but `load_config` run their command in a new process. So they cannot differ from it, and the
-caller's interpreter keeps its signal handlers, its environment and its torch.
+All but `load_config` run their command's job in a new process. So they cannot differ from it, and
+the caller's interpreter keeps its signal handlers, its environment and its torch.
 """
 
 import json
 import os
-import re
-import tempfile
+import signal
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pretrain.cli.calling import call
-from pretrain.errors import UserError
+from pretrain.errors import RankError, UserError
 
 if TYPE_CHECKING:
     from pretrain.config import Config
+    from pretrain.jobs import Job
 
 _Path = str | os.PathLike[str]
 _Number = int | str  # such as "64k"
-_LEAVE_NO_RESULT = ("help", "part", "site", "dry_run")
+_LEAVE_NO_RESULT = ("part", "site", "dry_run")
+_LAST_CHARACTERS = 4000  # of the output, for a failure that left no message
 
 
 def load_config(source: _Path, overrides: Mapping[str, Any] | None = None) -> "Config":
@@ -46,23 +47,18 @@ def train(
     config: "Config", *, change: bool = False, rewind: _Number | None = None
 ) -> list[dict[str, Any]]:
     """Train or resume, as `pretrain train`. Return the run's metrics, a row for each step."""
-    import yaml
-
     from pretrain.config import Config
+    from pretrain.config.flags import from_flags
+    from pretrain.config.parsing import checked_again
+    from pretrain.config.steering import Steering
+    from pretrain.jobs import Train
     from pretrain.runs.metrics import METRICS, read_metrics
 
     if not isinstance(config, Config):
         raise UserError("train takes what pretrain.load_config returns; call that first")
-    # Only this user can read it, since a tracking URI may hold a password.
-    with tempfile.NamedTemporaryFile("w", prefix="config-", suffix=".yaml") as file:
-        yaml.safe_dump(config.model_dump(mode="json", warnings=False), file, sort_keys=False)
-        file.flush()
-        try:
-            call(["train", *_flags({"change": change, "rewind": rewind}), file.name])
-        except UserError as error:  # the user has never seen that file
-            raise UserError(re.sub(rf"{re.escape(file.name)}(:\d+)?: ", "", str(error))) from None
-    run_dir = Path(config.run_dir).expanduser()
-    return read_metrics(run_dir) if (run_dir / METRICS).exists() else []
+    config = checked_again(config)
+    _run(Train(config=config, steering=from_flags(Steering, change=change, rewind=rewind)))
+    return read_metrics(config.run_dir) if (config.run_dir / METRICS).exists() else []
 
 
 def export(
@@ -72,10 +68,12 @@ def export(
 
     `options` are the command's other flags, as in `dtype="bfloat16"`.
     """
-    out = _path(out)
-    steps = None if step is None else ",".join(map(str, _several(step)))
-    call(["export", *_flags(options | {"out": out, "step": steps}), "--", _path(run)])
-    return Path(out).absolute()
+    from pretrain.config.flags import from_flags
+    from pretrain.jobs import Export
+
+    job = from_flags(Export, source=_path(run), out=_path(out), step=step, **_returning(options))
+    _run(job)
+    return job.out.absolute()
 
 
 def evaluate(
@@ -91,55 +89,73 @@ def evaluate(
 
     `options` are the command's other flags, as in `samples=20`.
     """
+    from pretrain.config.flags import several
     from pretrain.evaluation.store import RESULTS
+    from pretrain.jobs import Evaluate
     from pretrain.runs.rows import read_rows
 
-    out, name = _path(out), _path(model)
-    flags = _flags(options | {"out": out}) + [f"--task={x}" for x in _several(tasks)]
-    flags += [f"--decoder={x}" for x in _several(decoders)]
-    flags += [f"--lengths={','.join(map(str, _several(lengths)))}"]
-    # No `--` here: with several devices, the command adds a flag to its own words.
-    call(["eval", f"./{name}" if name.startswith("-") else name, *flags])
-    return list(read_rows(Path(out) / RESULTS))
+    options = _returning(options) | {"lengths": lengths, "decoders": several(decoders)}
+    job = Evaluate.from_flags(model=_path(model), out=_path(out), tasks=tasks, **options)
+    _run(job)
+    return list(read_rows(job.out / RESULTS))
 
 
 def write_report(
     runs: _Path | Sequence[_Path], *, out: _Path = "report.html", baseline: _Path | None = None
 ) -> Path:
     """Write one page that compares runs, as `pretrain report`, and return it."""
-    out = _path(out)
-    flags = _flags({"out": out, "baseline": baseline and _path(baseline)})
-    call(["report", *flags, "--", *map(_path, _several(runs))])
-    return Path(out).absolute()
+    from pretrain.config.flags import from_flags, several
+    from pretrain.jobs import Report
+
+    folders = list(map(_path, several(runs)))
+    job = from_flags(Report, runs=folders, out=_path(out), baseline=baseline and _path(baseline))
+    _run(job)
+    return job.out.absolute()
+
+
+def _run(job: "Job") -> None:
+    """Run it in a child. An interrupt reaches that as Ctrl-C, and is raised once it has ended."""
+    from pretrain.processes import Child
+
+    printed, interrupted = "", False
+
+    def show(text: str) -> None:
+        nonlocal printed
+        printed = (printed + text)[-_LAST_CHARACTERS:]
+        print(text, end="", file=sys.stderr, flush=True)  # a notebook shows this under the cell
+
+    with Child(job.run, output=show, when_orphaned=signal.SIGINT) as child:
+        while True:
+            try:
+                child.wait()
+                break
+            except KeyboardInterrupt:
+                interrupted = True
+                child.send_signal(signal.SIGINT)
+        error = child.error(f"`pretrain {job.command}`")
+    if interrupted:
+        raise KeyboardInterrupt
+    if isinstance(error, RankError) and not child.failure:
+        raise RankError(f"{error}:\n{printed.strip()}")
+    if error:
+        raise error
 
 
 def _path(path: _Path) -> str:
-    """As a shell would pass it."""
+    """Expand `~`, as a shell would."""
     return os.path.expanduser(path)
 
 
 def _text(value: Any) -> str:
-    """As an override is typed."""
+    """Spell a value as an override is typed."""
     value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's and torch's
     if isinstance(value, list | tuple):
         return json.dumps(value, ensure_ascii=False, default=str)
     return "null" if value is None else str(value)
 
 
-def _several(value: Any) -> list[Any]:
-    if value is None:
-        return []
-    return [value] if isinstance(value, str) or not hasattr(value, "__iter__") else list(value)
-
-
-def _flags(options: dict[str, Any]) -> list[str]:
-    flags = []
-    for name, value in options.items():
-        if name in _LEAVE_NO_RESULT:
-            raise UserError(f"{name} would leave no result to return; use the command for that")
-        if isinstance(value, list | tuple | set | dict):
-            raise UserError(f"{name} takes one value, and got {value!r}")
-        if value is not None and value is not False:
-            flag = "--" + name.replace("_", "-")
-            flags.append(flag if value is True else f"{flag}={value}")
-    return flags
+def _returning(options: dict[str, Any]) -> dict[str, Any]:
+    """Return the options, or refuse one that would leave no result to return."""
+    if name := next((x for x in _LEAVE_NO_RESULT if x in options), None):
+        raise UserError(f"{name} would leave no result to return; use the command for that")
+    return options

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import pretrain
+
 
 def test_the_wheel_runs_the_demo(tmp_path):
     checkout, site = Path(__file__).parents[1], tmp_path / "site"
@@ -23,6 +25,7 @@ def test_the_wheel_runs_the_demo(tmp_path):
     )
     packages = {path.parent.name for path in site.glob("*/__init__.py")}
     assert packages == {"pretrain", "data_prep", "decay_attention", "slurm_helpers"}
+    assert wheel.name.startswith(f"decay_pretrain-{pretrain.__version__}-")
 
     demo = subprocess.run(
         [site / "bin" / "pretrain", "demo", "train.steps=60", "evaluation.samples=2"],
@@ -38,7 +41,7 @@ def test_the_wheel_runs_the_demo(tmp_path):
     assert loss < entropy
     assert "warning" not in demo.stderr.lower()
     out = tmp_path / "runs" / "demo"
-    assert (out / "model-60" / "model.safetensors").exists()
+    assert (out / "run" / "export-60" / "model.safetensors").exists()
     report = (out / "report.html").read_text()
     assert "Paired differences from rope" in report
 
@@ -46,8 +49,8 @@ def test_the_wheel_runs_the_demo(tmp_path):
     header, recall, dense, yarn, perplexity, _, _, pairs = (line[-5:] for line in table[:8])
     assert header == ["128", "512", "2,048", "16,384", "65,536"]
     assert [x == "-" for x in dense] == [x == "-" for x in yarn] == [False] * 4 + [True]
-    lines = (out / "run" / "evaluation-60" / "samples.jsonl").read_text().splitlines()
-    samples = list(map(json.loads, lines))
+    files = out.glob("run/evaluation-60-*/samples.jsonl")
+    samples = [json.loads(line) for file in files for line in file.read_text().splitlines()]
 
     def mean(task, length, key="score"):
         return np.mean([x[key] for x in samples if (x["task"], x["length"]) == (task, length)])

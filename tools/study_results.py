@@ -85,7 +85,7 @@ class Study:
         """A result for each seed, or none if the study does not measure this."""
         rows = list(self._results[case].values())
         if len(rows) not in (0, 1 if case.name in ONE_SEED else SEEDS):
-            sys.exit(f"{case} has {len(rows)} seeds. Let `pretrain sweep study-full` finish.")
+            sys.exit(f"{case} has {len(rows)} seeds. Let `pretrain sweep study` finish.")
         return rows
 
     def samples(self, case: Case) -> list[list[Row]]:
@@ -295,14 +295,12 @@ def draw(study: Study, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("folder", type=Path, help="of `pretrain sweep study-full`")
+    parser.add_argument("folder", type=Path, help="of `pretrain sweep study`")
     parser.add_argument("--figure", type=Path, help="a .png, .svg or .pdf file")
     options = parser.parse_args()
     study = Study(options.folder)
     if missing := [x for x in (*MAIN, *GATES, *ONE_SEED) if x != YARN and x not in study.folders]:
-        parser.error(
-            f"{options.folder} has no run of {missing[0]}. Run `pretrain sweep study-full`."
-        )
+        parser.error(f"{options.folder} has no run of {missing[0]}. Run `pretrain sweep study`.")
     recall(study)
     ablations(study)
     held_out_text(study)

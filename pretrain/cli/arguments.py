@@ -9,6 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 if TYPE_CHECKING:
     from pretrain.config.steering import Steering
 
+_SAMPLING = {
+    "temperature": ("T", "above 0, sample; default: greedy"),
+    "top-k": ("K", "sample among the K best tokens; default: all"),
+    "top-p": ("P", "sample among the best tokens that together have probability P; default: all"),
+    "repetition-penalty": ("R", "above 1, avoid tokens already seen; default: none, or DoLa's"),
+}
+
 
 def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a YAML file, or a preset such as tiny")
@@ -27,6 +34,11 @@ def add_steering(parser: argparse.ArgumentParser) -> None:
         metavar="STEP",
         help="go on from this kept step, and set aside what came after it",
     )
+
+
+def flags_of(options: argparse.Namespace, *others: str) -> dict[str, Any]:
+    """What was parsed, by name, less the parser's own entries and `others`."""
+    return {k: v for k, v in vars(options).items() if k not in ("command", "run", *others)}
 
 
 def steering_of(options: argparse.Namespace) -> "Steering":
@@ -93,19 +105,15 @@ def add_length_scale(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_sampling(parser: argparse.ArgumentParser) -> None:
+    for name, (metavar, text) in _SAMPLING.items():
+        parser.add_argument(f"--{name}", metavar=metavar, help=text)
+
+
 def step_number(text: str) -> int:
     from pretrain.config.whole_numbers import Steps
 
     return _typed(text, Steps, "a step such as 800 or 20k")
-
-
-def token_count(text: str) -> int:
-    from pydantic import Field
-
-    from pretrain.config.whole_numbers import Tokens
-
-    kind = Annotated[Tokens, Field(ge=1, lt=10**10)]
-    return _typed(text, kind, "a number of tokens, such as 65536 or 64k")
 
 
 def rank_count(text: str) -> int:

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pretrain.cli.notices import plain_warnings
+from pretrain.notices import plain_warnings
+from pretrain.tables import aligned
 
 if TYPE_CHECKING:
-    from pretrain.pipeline.demo import DemoResult, DemoRun
+    from pretrain.pipeline.demo import DemoRun
 
 _RECALL, _PAIRS = "Recall, %", "Pairs computed, %"
 _TITLES = {"facts": _RECALL, "perplexity": "Perplexity"}
@@ -22,30 +23,24 @@ _NOTES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/demo"), help="default: runs/demo")
-    parser.add_argument(
-        "overrides",
-        nargs="*",
-        metavar="KEY=VALUE",
-        help="of the `demo-recall` preset; with data.path or init_from, one run of `demo`",
-    )
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="of the preset `demo`")
 
 
 def run(options: argparse.Namespace) -> None:
     with plain_warnings():
         from pretrain.pipeline.demo import run_demo, text_losses
 
-        result = run_demo(options.out, options.overrides)
-    if losses := text_losses(result.runs[0].config):
+        runs = run_demo(options.out, options.overrides)
+    if losses := text_losses(runs[0].config):
         loss, entropy = (f"{x:.2f}" for x in losses)
         print(f"\nOn text alone, the validation loss is {loss}; the unigram entropy is {entropy}.")
-    print("", *_table(result.runs), sep="\n")
-    print(f"\nThe report has the curves and the intervals: {result.report}\n\nNext:")
-    for command in _next_commands(result):
+    print("", *_table(runs), sep="\n")
+    print(f"\nThe report has the curves and the intervals: {options.out}/report.html\n\nNext:")
+    for command in _next_commands(runs[0]):
         print(" ", shlex.join(command))
 
 
 def _table(runs: "list[DemoRun]") -> Iterator[str]:
-    from pretrain.evaluation.formatting import aligned
     from pretrain.pipeline.demo import name_of
 
     cells: dict[str, dict[str, dict[int | None, float]]] = {x: {} for x in _TITLES.values()}
@@ -82,15 +77,16 @@ def _figure(title: str, score: float) -> str:
     return f"{score:.0f}" if title in _NOTES or score >= 100 else f"{score:.3g}"
 
 
-def _next_commands(result: "DemoResult") -> Iterator[list[str]]:
+def _next_commands(run: "DemoRun") -> Iterator[list[str]]:
     from pretrain.tracking import tracking_uri
 
-    config, model, _ = result.runs[0]
+    config, model, _ = run
     activate = Path(sys.prefix, "bin", "activate")
     if activate.exists() and shutil.which("pretrain") != str(activate.with_name("pretrain")):
         yield ["source", str(activate)]
     if config.tracking.uri is None:
         yield ["mlflow", "ui", "--backend-store-uri", tracking_uri(config)]
     yield ["pretrain", "generate", str(model), "--prompt", "import "]
-    yield ["pretrain", "train", "tiny", f"data.path={result.data}", "model.encoding=rope+gape"]
+    text = config.data.sources["text"].path
+    yield ["pretrain", "train", "tiny", f"data.path={text}", "model.encoding=rope+gape"]
     yield ["pretrain", "prepare", "YOUR_TEXT", "--out", "data/mine"]

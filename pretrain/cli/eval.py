@@ -1,16 +1,16 @@
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from pretrain.cli.arguments import add_length_scale, add_part, positive, step_number
-from pretrain.cli.notices import plain_warnings
-from pretrain.cli.sampling import add_sampling, with_sampling_flags
+from pretrain.cli.arguments import (
+    add_length_scale,
+    add_part,
+    add_sampling,
+    flags_of,
+    positive,
+    step_number,
+)
 from pretrain.cli.submit import print_outcomes, print_scripts
 from pretrain.errors import UserError
-from pretrain.signals import catching_stops
-
-if TYPE_CHECKING:
-    from pretrain.config.evaluation import EvaluationConfig
 
 _FROM_CONFIG = {  # each is also a key of a config's `evaluation`
     "samples": ("N", "for each task and length; default: the task's own"),
@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a run, an export or a Hugging Face name")
     add(
         "--task",
+        dest="tasks",
         action="append",
         required=True,
         metavar="T[,T...]",
@@ -44,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, required=True, metavar="DIR", help="it goes on from what is there")
     add(
         "--decoder",
+        dest="decoders",
         action="append",
         default=[],
         metavar="D",
@@ -64,69 +66,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="with --site: print the scripts, and queue none")
 
 
-def run(options: argparse.Namespace) -> int:
-    names = ("step", "trust_remote_code", "include_path", "skip_impossible")
-    others = {name: getattr(options, name) for name in names}
-    if options.site is not None:
-        _queue(options, others)
-        return 0
-    if options.dry_run:
-        raise UserError("--dry-run prints Slurm's scripts; add --site, or leave it out")
-    with catching_stops():
-        settings = _settings(options)
-        return run_evaluation(options.model, options.out, settings, options, **others)
+def run(options: argparse.Namespace) -> None:
+    from pretrain.jobs import Evaluate
 
-
-def run_evaluation(
-    model: str, out: Path, settings: "EvaluationConfig", options: argparse.Namespace, **others: Any
-) -> int:
-    """With several devices, rerun this command on each with a `--part`, then merge the results."""
-    with plain_warnings():
-        import torch
-
-        from pretrain.evaluation.devices import run_parts
-        from pretrain.evaluation.evaluate import evaluate
-        from pretrain.evaluation.formatting import table
-        from pretrain.runs.pins import unpin
-
-        devices = options.devices or torch.cuda.device_count()
-        if devices > 1 and not options.part and (code := run_parts(options.words, devices)):
-            return code
-        results = evaluate(model, out, settings, part=options.part, **others)
-    if not options.part:
-        unpin(Path(model), out)
-        print(*table(results), f"\nWrote {out}/results.jsonl and samples.jsonl.", sep="\n")
-    return 0
-
-
-def _queue(options: argparse.Namespace, others: dict[str, Any]) -> None:
-    from pretrain.jobs import EvalCommand
-    from pretrain.slurm.site import load_site
-
-    if options.part:
-        raise UserError("--part is for an array of your own; with --site, give --devices")
-    site = load_site(options.site)
-    if (jobs := options.devices or 1) > site.array_size:
-        raise UserError(f"--devices is above the site's array_size of {site.array_size}; lower it")
-    settings = _settings(options).model_copy(update={"jobs": jobs})
+    job = Evaluate.from_flags(**flags_of(options, "site", "dry_run"))
+    if options.site is None:
+        if options.dry_run:
+            raise UserError("--dry-run prints Slurm's scripts; add --site, or leave it out")
+        return job.run()
 
     from pretrain.slurm.queued_eval import QueuedEval
+    from pretrain.slurm.site import load_site
 
-    work = EvalCommand(model=options.model, out=options.out, evaluation=settings, **others)
-    queued = QueuedEval(work, site)
+    queued = QueuedEval(job, load_site(options.site))
     if options.dry_run:
         print_scripts(queued.write_scripts())
     else:
         outcomes = queued.submit()
-        print(queued.out)
+        print(queued.owner)
         print_outcomes(outcomes)
-
-
-def _settings(options: argparse.Namespace) -> "EvaluationConfig":
-    from pretrain.config.evaluation import EvaluationConfig
-
-    given = {x: getattr(options, x) for x in (name.replace("-", "_") for name in _FROM_CONFIG)}
-    given |= {"length_scale": options.length_scale, "trained_length": options.trained_length}
-    given |= {"tasks": ",".join(options.task).split(","), "decoders": options.decoder}
-    given |= {"lengths": list(filter(None, options.lengths.split(","))), "chat": options.chat}
-    return with_sampling_flags(EvaluationConfig, options, **given)

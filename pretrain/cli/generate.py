@@ -3,11 +3,10 @@ import json
 import sys
 from pathlib import Path
 
-from pretrain.cli.arguments import add_length_scale
-from pretrain.cli.notices import plain_warnings
+from pretrain.cli.arguments import add_length_scale, add_sampling
 from pretrain.cli.prompt_file import read_prompt
-from pretrain.cli.sampling import add_sampling, with_sampling_flags
 from pretrain.errors import UserError
+from pretrain.notices import plain_warnings
 
 DECODERS = "greedy (the default), pcd, beam, dola-low, dola-high, ms-poe, rerank or rephrase"
 
@@ -46,6 +45,7 @@ def run(options: argparse.Namespace) -> None:
     prompts = [read_prompt(x) if isinstance(x, Path) else x for x in options.prompts]
 
     from pretrain.config.evaluation import Sampling
+    from pretrain.config.flags import from_flags
     from pretrain.decoding.by_name import decoder_named
     from pretrain.decoding.generate import check_options, generate_all
     from pretrain.decoding.plain import check_set_once
@@ -53,7 +53,9 @@ def run(options: argparse.Namespace) -> None:
     from pretrain.hf.rescaling import Rescaling
 
     decoder = decoder_named(options.decoder)
-    sampling = with_sampling_flags(Sampling, options).sampling()
+    sampling = from_flags(
+        Sampling, **{x: getattr(options, x) for x in Sampling.model_fields}
+    ).sampling()
     numbers = {name: getattr(options, name) for name in ("max_new_tokens", "seed", "batch_size")}
     check_options(**numbers, temperature=sampling.get("temperature", 0))  # before the model loads
     check_set_once(decoder, sampling)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from pretrain.cli.arguments import step_number
 from pretrain.errors import UserError
+from pretrain.tables import aligned
 
 if TYPE_CHECKING:
     from data_prep.dataset import Dataset
@@ -40,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from data_prep.dataset import Dataset
     from data_prep.inspection import counts, decoded_documents
+    from pretrain.data.formatting import describe_counts, describe_lengths
 
     if options.step is not None:
         return _print_step(options)
@@ -54,8 +56,7 @@ def run(options: argparse.Namespace) -> None:
     elif options.json:
         print(json.dumps(counts(dataset)))
     else:
-        print_counts(dataset)
-        _print_lengths(counts(dataset))
+        print(*describe_counts(dataset), "", *describe_lengths(dataset), sep="\n")
 
 
 def _verify(dataset: "Dataset") -> None:
@@ -85,40 +86,8 @@ def _print_step(options: argparse.Namespace) -> None:
             f"step {options.step:,}: {phase.global_batch:,} sequences of {phase.seq_len:,} tokens"
         )
         print(*(f"{x.name}: {x.dataset.path}" for x in sources), sep="\n")
-        width = max(len("source"), *(len(x.name) for x in sources))
-        print(
-            f"\nsequence {'source':{width}} {'document':>11} {'tokens':>24} {'targets':>7}  begins"
-        )
+        lines: list[list[Any]] = [["sequence", "source", "document", "tokens", "targets", "begins"]]
         for x in contents.excerpts():
             part, begins = f"{x.start}:{x.stop} of {x.length}", repr(x.text[:_CHARACTERS_SHOWN])
-            place = f"{x.sequence:8} {x.source:{width}} {x.document:11} {part:>24}"
-            print(f"{place} {sum(x.targets):7}  {begins}")
-
-
-def print_counts(dataset: "Dataset") -> None:
-    from data_prep.inspection import counts
-
-    total = counts(dataset)
-    print(dataset.path)
-    print(f"{'':10} {'documents':>13} {'tokens':>17} {'shards':>7}")
-    for name, row in {**total["splits"], "total": total}.items():
-        print(f"{name:10} {row['documents']:13,} {row['tokens']:17,} {row['shards']:7,}")
-    if dataset.has_answers:
-        print(
-            f"{total['answers']:,} answers; the loss counts {total['targets']:,} tokens "
-            f"({total['targets'] / total['stored_tokens']:.1%}), and no prompt"
-        )
-    reasons = ", ".join(f"{reason}: {n:,}" for reason, n in total["skipped_by_reason"].items())
-    skipped = f"{total['skipped']:,} ({reasons})" if reasons else "0"
-    print(f"read {total['read']:,}, skipped {skipped}")
-    bos = "none" if dataset.bos_id is None else dataset.bos_id
-    print(f"vocabulary {dataset.vocab_size:,}, BOS {bos}, EOS {dataset.eos_id}")
-
-
-def _print_lengths(total: dict[str, Any]) -> None:
-    print(f"\n{'length in tokens':>23} {'documents':>13}  share of the tokens")
-    for row in total["lengths"]:
-        span, share = f"{row['from']:,} to {row['to']:,}", row["tokens"] / total["tokens"]
-        print(f"{span:>23} {row['documents']:13,} {share:7.1%} {'#' * round(40 * share)}".rstrip())
-    shares = (f"{int(length) // 1024}K {x:.1%}" for length, x in total["share_over"].items())
-    print(f"tokens in documents over {', '.join(shares)}")
+            lines.append([x.sequence, x.source, x.document, part, sum(x.targets), begins])
+        print("", *aligned(lines, right=(0, 2, 3, 4)), sep="\n")

@@ -1,11 +1,6 @@
 import argparse
-from typing import TYPE_CHECKING
 
-from pretrain.cli.arguments import add_corpus, add_part
-from pretrain.cli.inspect import print_counts
-
-if TYPE_CHECKING:
-    from data_prep.prepare import Preparation
+from pretrain.cli.arguments import add_corpus, add_part, flags_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,25 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from data_prep.prepare import Preparation
+    from pretrain.jobs import Prepare
 
-    names = "tokenizer text_key skip_bad validation_share deduplicate min_tokens max_tokens"
-    settings = {name: getattr(options, name) for name in names.split()}
-    preparation = Preparation(options.inputs, options.out, **settings)
-    run_preparation(preparation, options.workers, options.part)
-
-
-def run_preparation(
-    preparation: "Preparation", workers: int | None, part: tuple[int, int] | None
-) -> None:
-    if part:
-        preparation.do_tasks(workers, *part)
-        print(f"Part {part[0]} of {part[1]} is done.")
-        return
-    if preparation.is_prepared():
-        print("Already prepared from these inputs, and left as it is:")
-    dataset = preparation.finish(workers)
-    print_counts(dataset)
-    if preparation.selection.validation_share and not dataset.tokens("validation"):
-        print("No document was held out. For a validation loss, raise --validation-share or add")
-        print("documents (a text file is one document).")
+    own = {x: getattr(options, x) for x in ("inputs", "out", "tokenizer", "workers", "part")}
+    Prepare(**own, options=flags_of(options, *own)).run()

@@ -22,7 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from pretrain.report.report import write_report
+    from pretrain.jobs import Report
 
-    folder = write_report(options.runs, options.out, options.baseline)
-    print(f"Wrote {options.out}. Its figures and tables are also in {folder}.")
+    Report(runs=options.runs, out=options.out, baseline=options.baseline).run()

@@ -8,7 +8,8 @@ from pretrain.cli.arguments import add_config, add_site, add_steering, steering_
 from slurm_helpers.job import CARRIER
 
 if TYPE_CHECKING:
-    from pretrain.slurm.submit import Chain, Outcome
+    from pretrain.slurm.batch import Outcome
+    from pretrain.slurm.submit import Chain
     from pretrain.slurm.sweep_report import SweepReport
 
 
@@ -45,7 +46,7 @@ def submit_all(chains: list["Chain"], dry_run: bool, report: "SweepReport | None
         print(chain.config.run_dir)
         print_outcomes(chain.submit(), chain.config.init_from)
     if report:
-        print(report.folder)
+        print(report.owner)
         print_outcomes([report.submit()])
 
 

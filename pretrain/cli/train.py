@@ -12,10 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     with catching_stops():  # first, since a signal may come during the imports
         with exiting_on_stop():
+            from pretrain.jobs import Train
             from pretrain.runs.loading import load_config
 
             config = load_config(options.config, options.overrides)
-
-            from pretrain.training.train import train  # after the config, so a typo fails at once
-
-        train(config, steering_of(options))
+        Train(config=config, steering=steering_of(options)).run()

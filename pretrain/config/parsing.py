@@ -16,6 +16,7 @@ from pydantic import ValidationError
 
 from pretrain.errors import UserError
 
+from .redaction import redacted
 from .section import Invalid, Section
 
 _LARGEST_FILE = 1 << 20
@@ -99,6 +100,17 @@ def fill(section: type[Filled], settings: dict[str, Setting], source: str) -> Fi
     if size_violation := filled.size_violation():
         key, problem = size_violation
         raise UserError(f"{settings[key].origin if key in settings else source}: {problem}")
+    return filled
+
+
+def checked_again(filled: Filled) -> Filled:
+    """Validate a section anew, since a caller in Python may have assigned to it."""
+    try:
+        filled = type(filled).model_validate(filled.model_dump(warnings=False))
+    except ValidationError as error:
+        raise UserError(redacted(str(Invalid.of(error)))) from None
+    if violation := filled.size_violation():
+        raise UserError(violation[1])
     return filled
 
 

@@ -2,13 +2,15 @@
 
 from pydantic import BaseModel
 
+from .section import StepsOrZero
+
 
 class Steering(BaseModel, frozen=True):
     """Flags and not keys: a stored config must never carry them into a later start."""
 
     change: bool = False
     """Allow another batch size, mix or length."""
-    rewind: int | None = None
+    rewind: StepsOrZero | None = None
     """Go on from this kept step."""
 
     def flags(self) -> list[str]:

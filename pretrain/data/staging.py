@@ -17,7 +17,7 @@ from .downloads import Download, evaluation_download
 def downloads(config: Config) -> Iterator[Download]:
     """All that is still needed: nothing for a source that is prepared, or a model imported."""
     root = config.staging_dir
-    if (model := _model_to_import(config)) and is_hub_name(model):
+    if (model := model_to_import(config)) and is_hub_name(model):
         yield Download("model", model, root)
     raw = [x for x in config.data.named_sources().values() if x.inputs and not x.is_prepared]
     if raw and not config.init_from and is_hub_name(config.data.tokenizer):
@@ -51,17 +51,6 @@ def with_resolved_files(config: Config) -> EvaluationConfig:
     return settings.model_copy(update=files)
 
 
-def import_staged_model(config: Config) -> bool:
-    """Import `init.model` to `init_from`. Return False if there was nothing to do."""
-    if not (name := _model_to_import(config)):
-        return False
-    from pretrain.hf.importing.import_model import import_model  # imports transformers
-
-    assert config.init_from is not None
-    hub_name = name.partition("@")[0] if is_hub_name(name) else None
-    import_model(resolve(config, "model", name), config.init_from, hub_name)
-    return True
-
-
-def _model_to_import(config: Config) -> str | None:
+def model_to_import(config: Config) -> str | None:
+    """`init.model`, unless it has been imported to `init_from` already."""
     return config.init.model if config.init_from and not config.init_from.exists() else None

@@ -15,11 +15,12 @@ import torch.distributed as dist
 from decay_attention import attention, ring_attention, zigzag_split
 from pretrain.config import Config
 from pretrain.config.training import ContextMethod, ParallelConfig
-from pretrain.errors import RankError
-from pretrain.parallel.failure import Failure, explain
-from pretrain.parallel.launch import serve_rank, start_ranks
+from pretrain.errors import Failure, RankError
+from pretrain.parallel.failure import explain
+from pretrain.parallel.launch import start_ranks
 from pretrain.parallel.watchdog import Watchdog
 from pretrain.parallel.world import Channel, check_devices, connect
+from pretrain.processes import tell_parent
 
 from .attention import TOLERANCE, random_inputs
 from .finding import Finding
@@ -31,7 +32,7 @@ _REMEDY = "run again with NCCL_DEBUG=INFO; NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFN
 def check(_: Config) -> Iterator[Finding]:
     with tempfile.TemporaryDirectory() as folder:
         try:
-            start_ranks(__name__, torch.cuda.device_count() or 2, folder)
+            start_ranks(torch.cuda.device_count() or 2, _serve, folder)
         except RankError as error:
             yield Finding("FAIL", str(error).rpartition("\n")[2], _REMEDY)
             return
@@ -99,9 +100,9 @@ def _context_methods(device: torch.device) -> Iterator[Finding]:
         yield Finding("FAIL", text, remedy) if error > TOLERANCE[dtype] else Finding("ok", text)
 
 
-def _serve(folder: str, rendezvous: str, on_failure: Callable[[Failure], None]) -> None:
+def _serve(rendezvous: str, folder: str) -> None:
     def end(failure: Failure) -> None:
-        on_failure(failure)
+        tell_parent(failure)
         os._exit(1)
 
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -114,7 +115,4 @@ def _serve(folder: str, rendezvous: str, on_failure: Callable[[Failure], None]) 
         dist.barrier()
     except Exception as error:
         end(explain(error, rank))
-
-
-if __name__ == "__main__":
-    serve_rank(lambda message, *others: _serve(message.rstrip("\n"), *others))
+    os._exit(0)  # unloading torch would take a second

@@ -5,6 +5,7 @@ from typing import Any
 
 from pretrain.runs.evaluations import variant
 from pretrain.runs.rows import Row
+from pretrain.tables import aligned
 
 
 def number(value: float) -> str:
@@ -34,9 +35,3 @@ def table(results: list[Row]) -> Iterator[str]:
         place = [row["task"], f"{row['length']:,}" if row["length"] else "", variant(row)]
         lines.append([*place, str(row.get("samples", 0)), with_interval(row), "; ".join(notes)])
     return aligned(lines)
-
-
-def aligned(lines: list[list[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        yield "  ".join(map(str.ljust, line, widths)).rstrip()

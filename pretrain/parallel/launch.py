@@ -45,9 +45,9 @@ def start_ranks(ranks: int, work: Callable[..., None], *arguments: object) -> No
         catching_stops(),
         contextlib.ExitStack() as stack,
     ):
-        call = (work, Path(folder, "rendezvous").as_uri(), *arguments)
+        arguments = (Path(folder, "rendezvous").as_uri(), *arguments)
         places = (dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) for rank in range(ranks))
-        _supervise([stack.enter_context(Child(*call, env=shared | place)) for place in places])
+        _supervise([stack.enter_context(Child(work, *arguments, env=shared | x)) for x in places])
 
 
 def _supervise(ranks: list[Child]) -> None:

@@ -1,4 +1,4 @@
-"""The commands that take a config from raw text to its results, checked, and which are done."""
+"""The jobs that take a config from raw text to its results, checked, and which are done."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -17,77 +17,62 @@ from pretrain.config.data import SourceConfig
 from pretrain.config.evaluation import EvaluationConfig
 from pretrain.config.steering import NO_STEERING, Steering
 from pretrain.data.downloads import staged_tasks
-from pretrain.data.staging import downloads, resolve, with_resolved_files
+from pretrain.data.staging import downloads, resolve
 from pretrain.errors import UserError
 from pretrain.evaluation.live.checks import check_suits_model
 from pretrain.evaluation.store import RESULTS
-from pretrain.jobs import (
-    EvalCommand,
-    EvaluateSettings,
-    ExportSettings,
-    PrepareSettings,
-    StageSettings,
-)
+from pretrain.jobs import Evaluate, ExportStep, Job, Prepare, Report, Train
 from pretrain.runs.backlog import due_steps
 from pretrain.runs.evaluations import EVALUATIONS, may_be_wrong
 from pretrain.runs.folder import check_run_folder
 from pretrain.runs.rewinding import rewind_target
 from pretrain.runs.rows import read_rows
-from pretrain.slurm.freezing import CONFIG, freeze_tasks
-from pretrain.slurm.site import SiteProfile
 
 from .parent import tokenizer_name
 from .training_check import check_training
 
 
+class Machines(NamedTuple):
+    """What the stages need to know of where they will run."""
+
+    have_gpus: bool = False
+    are_offline: bool = False
+    most_parts: int = 1  # the jobs that may share one stage
+
+
 class Stage(NamedTuple):
+    """One link of the chain: a job, what it waits for, and what it needs."""
+
     label: str
-    work: list[str] | StageSettings  # the arguments of `pretrain`, or what `pretrain stage` takes
+    job: Job
     output: Path  # what exists once it is done
     done: bool
     owner: Path  # the run, or a data set, which several runs may wait for
     after: tuple[str, ...] = ()
     needs: Literal["cpus", "ranks", "a device"] = "cpus"
     parts: int = 1  # above 1, so many jobs each take a `--part`
-    progress: Path | None = None  # as `Job.progress`
+    progress: Path | None = None  # a pattern for the files that grow as it works
     recipe: str = ""  # of a data set: a digest of what it is made from
 
-    @property
-    def arguments(self) -> list[str]:
-        """For `pretrain`, in a folder that has the frozen config and `stage_files`."""
-        return self.work if isinstance(self.work, list) else ["stage", f"{self.label}.json"]
-
     def paths(self) -> list[Path]:
-        """The absolute paths in its settings, for a container to mount."""
-        names = [] if isinstance(self.work, list) else self.work.paths()
-        return list(filter(Path.is_absolute, map(Path, names)))
-
-
-def stage_files(stages: Iterable[Stage]) -> dict[str, bytes]:
-    """Each stage's settings, and the user's tasks that they name."""
-    files: dict[str, bytes] = {}
-    for stage in stages:
-        work = stage.work
-        if isinstance(work, EvaluateSettings | EvalCommand):
-            evaluation, tasks = freeze_tasks(work.evaluation)
-            work, files = work.model_copy(update={"evaluation": evaluation}), files | tasks
-        if not isinstance(work, list):
-            files[f"{stage.label}.json"] = work.model_dump_json(indent=1).encode()
-    return files
+        """The absolute paths in its job, for a container to mount."""
+        return list(filter(Path.is_absolute, map(Path, self.job.paths())))
 
 
 def plan_stages(
     config: Config,
-    site: SiteProfile,
+    machines: Machines,
     steering: Steering = NO_STEERING,
     others: Sequence[Config] = (),
 ) -> list[Stage]:
-    """Raises `UserError` or `DataError` for whatever would stop a stage, and writes nothing.
+    """List a run's stages in order, and refuse whatever would stop one. It writes nothing.
 
     `others` are configs of the same run, which differ only in their evaluation.
     """
     cells = [config, *others]
-    needed = dict.fromkeys(x for cell in cells for x in downloads(cell)) if site.offline else {}
+    needed = (
+        dict.fromkeys(x for cell in cells for x in downloads(cell)) if machines.are_offline else {}
+    )
     if missing := [x.shown for x in needed if not x.is_staged]:
         raise UserError(
             f"the site is offline, and {', '.join(missing)} is not in {config.staging_dir}; "
@@ -99,8 +84,10 @@ def plan_stages(
         for name, source in config.data.named_sources().items()
         if (preparation := _preparation(config, source))
     }
-    check_training(config, preparations, site, steering)
-    stages = [x for name in preparations for x in _prepare(config, name, preparations[name], site)]
+    check_training(config, preparations, machines.have_gpus, steering)
+    stages = [
+        x for name in preparations for x in _prepare(config, name, preparations[name], machines)
+    ]
 
     run, target = config.run_dir, rewind_target(config, steering.rewind)
     newest = target or latest_checkpoint(run)
@@ -108,23 +95,13 @@ def plan_stages(
     last, reached = checkpoint_path(run, step), bool(newest and newest.step == step)
     trained = reached and not target  # a rewind is the training job's work, even with no step left
     after, progress = tuple(stage.label for stage in stages), run / "checkpoints" / "step-*"
-    arguments = ["train", CONFIG, *steering.flags()]
-    stages.append(Stage("train", arguments, last, trained, run, after, "ranks", 1, progress))
-    export = ExportSettings(run_dir=run, step=step)
+    train = Train(config=config, steering=steering)
+    stages.append(Stage("train", train, last, trained, run, after, "ranks", 1, progress))
+    export = ExportStep(run_dir=run, step=step)
     exported = reached and export.out.exists()
     stages.append(Stage("export", export, export.out, exported, run, ("train",)))
     evaluated = [cell for cell in cells if cell.evaluation.tasks]
-    return stages + (_evaluate(evaluated, site, step, trained) if evaluated else [])
-
-
-def evaluation_of(config: Config, step: int) -> EvaluateSettings:
-    return EvaluateSettings(
-        run_dir=config.run_dir,
-        step=step,
-        evaluation=with_resolved_files(config),
-        trust_remote_code=bool(config.model.user_classes),  # it is the user's own
-        staging_dir=config.staging_dir,
-    )
+    return stages + (_evaluate(evaluated, machines, step, trained) if evaluated else [])
 
 
 def check_evaluation_inputs(settings: EvaluationConfig) -> None:
@@ -142,31 +119,32 @@ def check_evaluation_inputs(settings: EvaluationConfig) -> None:
 
 
 def scoring_stages(
-    work: EvaluateSettings | EvalCommand,
+    work: Evaluate,
     owner: Path,
-    site: SiteProfile,
+    machines: Machines,
     done: bool = False,
     after: tuple[str, ...] = (),
     suffix: str = "",
 ) -> list[Stage]:
+    """An evaluation as one stage, or as an array that scores and a stage that joins its parts."""
     results, progress = work.out / RESULTS, work.out / "*.jsonl"
     last = Stage(f"evaluate{suffix}", work, results, done, owner, after, "a device", 1, progress)
-    if (parts := min(work.evaluation.jobs, site.array_size)) > 1:
+    if (parts := min(work.settings.jobs, machines.most_parts)) > 1:
         first = last._replace(label=f"score{suffix}", parts=parts)
         return [first, last._replace(after=(first.label,))]
     return [last]
 
 
-def _evaluate(cells: list[Config], site: SiteProfile, step: int, trained: bool) -> list[Stage]:
+def _evaluate(cells: list[Config], machines: Machines, step: int, trained: bool) -> list[Stage]:
     run, stages, lasts = cells[0].run_dir, list[Stage](), dict[Path, Stage]()
-    works = [evaluation_of(config, step) for config in cells]
+    works = [Evaluate.of_run(config, step) for config in cells]
     superseded = _superseded(run, [work.out / RESULTS for work in works])
     for config, work in zip(cells, works, strict=True):
         check_suits_model(config)
-        check_evaluation_inputs(work.evaluation)
-        staged = staged_tasks(work.evaluation, config.staging_dir)
-        unstaged = [x for x in work.evaluation.harness_tasks() if x not in staged]
-        if site.offline and unstaged:  # no refusal, since the Hugging Face cache may have them
+        check_evaluation_inputs(work.settings)
+        staged = staged_tasks(work.settings, config.staging_dir)
+        unstaged = [x for x in work.settings.harness_tasks() if x not in staged]
+        if machines.are_offline and unstaged:  # the Hugging Face cache may have them
             print(
                 f"warning: the site is offline, and lm-eval's {', '.join(unstaged)} is not in "
                 f"{config.staging_dir}; run `pretrain fetch` with this config first",
@@ -177,14 +155,14 @@ def _evaluate(cells: list[Config], site: SiteProfile, step: int, trained: bool) 
         done = trained and results.exists() and not (config.evaluation.every and due_steps(run))
         done = done and results not in superseded and not any(map(may_be_wrong, read_rows(results)))
         suffix = f"_{len(lasts) + 1}" if lasts else ""
-        stages += scoring_stages(work, run, site, done, ("export",), suffix)
+        stages += scoring_stages(work, run, machines, done, ("export",), suffix)
         lasts[results] = stages[-1]
     report = run / "report.html"
     done = report.exists() and all(
         x.done and report.stat().st_mtime >= x.output.stat().st_mtime for x in lasts.values()
     )
-    arguments, after = ["report", str(run), f"--out={report}"], (x.label for x in lasts.values())
-    return [*stages, Stage("report", arguments, report, done, run, tuple(after))]
+    job, after = Report(runs=[run], out=report), tuple(x.label for x in lasts.values())
+    return [*stages, Stage("report", job, report, done, run, after)]
 
 
 def _superseded(run: Path, files: list[Path]) -> set[Path]:
@@ -221,11 +199,11 @@ def check_shared_data(plans: Iterable[list[Stage]]) -> None:
 
 
 def _preparation(config: Config, source: SourceConfig) -> Preparation | None:
-    """None if the source has no inputs, or is known to have been prepared from them."""
+    """The work that makes a source's data set. None if it has no inputs, or was made from them."""
     if not source.inputs:
         return None
     try:
-        preparation = _prepare_settings(config, source).preparation()
+        preparation = _prepare_job(config, source).preparation()
         return None if preparation.is_prepared() else preparation
     except DataError as error:
         if not source.is_prepared:
@@ -233,9 +211,9 @@ def _preparation(config: Config, source: SourceConfig) -> Preparation | None:
         raise type(error)(f"{error} To use {source.path} as it is, remove its `inputs`.") from None
 
 
-def _prepare_settings(config: Config, source: SourceConfig) -> PrepareSettings:
+def _prepare_job(config: Config, source: SourceConfig) -> Prepare:
     shared = config.data.model_dump(include={"skip_bad", "deduplicate", "validation_share"})
-    return PrepareSettings(
+    return Prepare(
         inputs=[resolve(config, "corpus", name) for name in source.inputs],
         out=source.path,
         tokenizer=tokenizer_name(config),
@@ -243,12 +221,17 @@ def _prepare_settings(config: Config, source: SourceConfig) -> PrepareSettings:
     )
 
 
-def _prepare(config: Config, name: str, preparation: Preparation, site: SiteProfile) -> list[Stage]:
+def _prepare(
+    config: Config, name: str, preparation: Preparation, machines: Machines
+) -> list[Stage]:
     data, source = config.data, config.data.named_sources()[name]
-    work = _prepare_settings(config, source)
+    work = _prepare_job(config, source)
     for text in work.inputs:
         _check_no_secret(text)
-    suffix, parts = f"-{name}" if data.sources else "", min(len(preparation.tasks), site.array_size)
+    suffix, parts = (
+        f"-{name}" if data.sources else "",
+        min(len(preparation.tasks), machines.most_parts),
+    )
     last = Stage(f"prepare{suffix}", work, source.path / MANIFEST, False, source.path)
     last = last._replace(progress=preparation.work / "task-*|*.tar", recipe=preparation.recipe)
     if parts == 1:

@@ -1,7 +1,6 @@
 """A grid of configs, each in a folder of its own under the config's `run_dir`."""
 
 import itertools
-import os
 import re
 import shlex
 import sys
@@ -63,9 +62,7 @@ def expand(
             step = parent.train.last_step if base.init.step is None else base.init.step
             keys = [f"init.step={step}", *keys, f"init_from={parent.run_dir}"]
         with expecting([planned_run(parent)] if parent else []):
-            run = _folder(folder, varying)
-            # Release 0.1 gave each cell such a folder. `every` is the work of the training itself.
-            is_own = os.path.lexists(run) or _follows_training(point, base)
+            is_own = _follows_training(point, base)  # `every` is the work of the training itself
             if not is_own and training in trainings and not trainings[training].evaluation.every:
                 config = load(keys, trainings[training].run_dir)
             else:
@@ -80,7 +77,7 @@ def expand(
             continue
         trainings.setdefault(training, config)
         if any(x.run_dir == config.run_dir and not _share_training(x, config) for x in cells):
-            raise UserError(f"two runs would share {run}; give values whose names differ")
+            raise UserError(f"two runs would share {config.run_dir}; give values with other names")
         if config not in cells:
             cells.append(config)
     for run_cells in by_run(cells):
@@ -102,7 +99,7 @@ def by_run(cells: Sequence[Config]) -> list[list[Config]]:
 
 
 def _grid(source: str, overrides: Sequence[str]) -> tuple[Config, list[tuple[str, ...]]]:
-    """The config's `sweep` rows multiply the command line's."""
+    """The base config, and each cell's overrides: the `sweep` rows times the command line's."""
     axes = [_axis(override) for override in overrides]
     base = load_config(source, [axis[0] for axis in axes if not _is_reference(axis[0])])
     given = {_key(override) for override in overrides}
@@ -142,7 +139,7 @@ def _parent(
 
 
 def _training(point: Sequence[str]) -> frozenset[str]:
-    """Equal for cells that differ only in evaluation."""
+    """The overrides that decide a cell's training: all but those of its evaluation."""
     last = {_key(x): x for x in point if not _is_evaluation(x)}
     return frozenset(last.values()) - {"init_from=", "init_from=null"}
 
@@ -159,7 +156,7 @@ def _follows_training(point: Sequence[str], base: Config) -> bool:
 
 
 def _warn_of_hidden_results(cells: list[Config]) -> None:
-    """A run's report has one result for each task, length and variant."""
+    """Warn of evaluations that the report cannot tell apart by task, length and variant."""
     for first, second in itertools.combinations((x.evaluation for x in cells), 2):
         variants = {variant(x.model_dump() | {"decoder": ""}) for x in (first, second)}
         tasks = set(first.tasks) & set(second.tasks)
@@ -190,10 +187,8 @@ def _is_incidental(override: str) -> bool:
 
 
 def _folder(sweep: Path, varying: Sequence[str]) -> Path:
-    """Named with no secret, unless release 0.1 has already made it with one."""
-    plain = sweep / (",".join(map(_label, varying)) or "run")
-    public = sweep / (",".join(_label(_without_secrets(x)) for x in varying) or "run")
-    return plain if os.path.lexists(plain) else public
+    """A run's folder, named after the keys that set it apart, without their secrets."""
+    return sweep / (",".join(_label(_without_secrets(x)) for x in varying) or "run")
 
 
 def _without_secrets(override: str) -> str:
@@ -223,7 +218,7 @@ def _first_change(before: dict[str, Any], now: dict[str, Any]) -> str | None:
 
 
 def _axis(override: str) -> list[str]:
-    """`key=a,b` is two overrides. A comma inside [ ] belongs to a list."""
+    """Split `key=a,b` into two overrides. A comma inside [ ] belongs to a list."""
     key, equals, values = override.partition("=")
     return [f"{key}{equals}{value}" for value in _split(values)]
 

@@ -15,7 +15,6 @@ from pretrain.errors import UserError
 from pretrain.model.from_config import architecture_from
 from pretrain.runs import init_from, resuming
 from pretrain.runs.rewinding import rewind_target
-from pretrain.slurm.site import SiteProfile
 from pretrain.training.notices import without_effect
 from pretrain.training.preflight import check_config, export_obstacle, preflight
 
@@ -23,9 +22,8 @@ from .parent import awaited_parent, tokenizer_name
 
 
 def check_training(
-    config: Config, preparations: dict[str, Preparation], site: SiteProfile, steering: Steering
+    config: Config, preparations: dict[str, Preparation], for_gpu: bool, steering: Steering
 ) -> None:
-    for_gpu = site.gpus_per_node > 0
     if not preparations and not awaited_parent(config):
         spec = preflight(config, for_gpu, steering)
         scale = None if config.evaluation.length_scale else spec.unsaved_length_scale
@@ -38,7 +36,7 @@ def check_training(
 def _check_without_inputs(
     config: Config, preparations: dict[str, Preparation], for_gpu: bool, steering: Steering
 ) -> None:
-    """As much of `preflight` as can be done before the data, or the step of `init_from`, exists."""
+    """Do as much of `preflight` as needs neither the data nor the step of `init_from`."""
     user, _ = check_config(config, for_gpu)
     if obstacle := export_obstacle(config, user):
         print(f"warning: {obstacle}.", file=sys.stderr)

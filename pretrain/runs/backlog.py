@@ -13,7 +13,6 @@ from pretrain.checkpoint.paths import checkpoint_path
 
 BACKLOG = "backlog"
 EXPORT_CACHE = "export-cache"  # in a run's folder
-ARCHIVE_VARIABLE = "PRETRAIN_ARCHIVE"  # tells a submitted training where its frozen code is
 _DUE, _FAILED, _JOB = "due", "failed", "job"
 
 

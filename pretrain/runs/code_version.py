@@ -1,20 +1,19 @@
 """Which code is running."""
 
 import contextlib
-import importlib.metadata
 import json
 import re
 import subprocess
 from pathlib import Path
+
+from pretrain.version import __version__
 
 
 def code_version(root: Path = Path(__file__).parents[2]) -> dict[str, str]:
     """`version`; and in a checkout, its `commit` and whether a tracked file is `dirty`."""
     if (frozen := root / "code_version.json").exists():  # a queued job's copy has no .git
         return json.loads(frozen.read_bytes())
-    version = {"version": "unknown"}
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        version["version"] = importlib.metadata.version("decay-pretrain")
+    version = {"version": __version__}
     # Only our own checkout counts, not one that our environment happens to lie in.
     if (root / ".git").exists():
         # Compute nodes may have no git, and a status can be slow on a shared file system.

@@ -8,7 +8,7 @@ from .record import Submission, job_owners, owner_key
 
 
 def cancel(folder: Path) -> list[commands.Queued]:
-    """`folder` is a run or a sweep. A preparation goes on while any other job waits for it."""
+    """End the jobs of a run or a sweep, but for a preparation that another job waits for."""
     clusters: dict[str | None, list[Path]] = {}
     for run in job_owners(folder):
         clusters.setdefault(Submission.load(run).cluster, []).append(run)

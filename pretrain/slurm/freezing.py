@@ -7,6 +7,7 @@ import io
 import json
 import os
 import tarfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from pretrain.config import Config
 from pretrain.config.evaluation import EvaluationConfig
 from pretrain.config.files import shipped
 from pretrain.config.task_names import own_task, task_label, task_source
+from pretrain.jobs import Evaluate, Train
+from pretrain.pipeline.stages import Stage
 from pretrain.runs.code_version import code_version
 from pretrain.runs.folder import IDENTITY, read_record
 from pretrain.tracking.address import (
@@ -42,7 +45,7 @@ class Frozen(NamedTuple):
 
 
 def freeze_config(config: Config) -> Frozen:
-    """For a job that works in a folder with these files."""
+    """The config and the user's files, as a job finds them in its working folder."""
     evaluation, files = freeze_tasks(config.evaluation)
     settings, secrets = config.model_copy(update={"evaluation": evaluation}).record(), {}
     for key, (path, name) in config.model.user_classes.items():
@@ -86,8 +89,20 @@ def freeze_tasks(settings: EvaluationConfig) -> tuple[EvaluationConfig, dict[str
     return settings.model_copy(update={"tasks": tasks}), files
 
 
+def stage_files(stages: Iterable[Stage]) -> dict[str, bytes]:
+    """Each stage's job as JSON, and the user's tasks that they name. Training reads `CONFIG`."""
+    files: dict[str, bytes] = {}
+    for label, job, *_ in stages:
+        if isinstance(job, Evaluate):
+            settings, tasks = freeze_tasks(job.settings)
+            job, files = job.model_copy(update={"settings": settings}), files | tasks
+        if not isinstance(job, Train):
+            files[f"{label}.json"] = job.model_dump_json(indent=1).encode()
+    return files
+
+
 def write_archive(folder: Path, files: dict[str, bytes]) -> Path:
-    """It is named after its content, so one that a queued job needs is never replaced."""
+    """Pack our code with `files`. The name is a digest, so a queued job's is never replaced."""
     files = files | {"code_version.json": json.dumps(code_version()).encode()}
     for package in _PACKAGES:
         spec = importlib.util.find_spec(package)

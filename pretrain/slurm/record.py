@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
@@ -12,9 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from data_prep.atomic import atomic_file
 from pretrain.errors import UserError
-from pretrain.runs.folder import IDENTITY
-
-FOLDER = "slurm"  # in a run's folder
+from pretrain.runs.folder import IDENTITY, JOB_FILES
 
 
 class Entry(BaseModel):
@@ -40,18 +37,13 @@ class Submission(BaseModel):
 
     @classmethod
     def load(cls, run_dir: Path) -> "Submission":
-        path = run_dir / FOLDER / "jobs.json"
+        path = run_dir / JOB_FILES / "jobs.json"
         try:
-            record = cls.model_validate_json(path.read_bytes()) if path.exists() else cls()
+            return cls.model_validate_json(path.read_bytes()) if path.exists() else cls()
         except ValidationError:
             raise UserError(
                 f"{path} is damaged, or of a later release; remove it, and submit again"
             ) from None
-        if "cluster" not in record.model_fields_set:  # queued by hand, or by an older release
-            scripts = "".join(x.read_text(errors="replace") for x in path.parent.glob("*.sbatch"))
-            if named := re.search(r"^#SBATCH --clusters?=(.+)", scripts, re.MULTILINE):
-                record.cluster = named[1]
-        return record
 
     def release_pins(self, keep: Collection[Path] = ()) -> None:
         for file in set(self.pins).difference(keep):
@@ -59,12 +51,12 @@ class Submission(BaseModel):
                 file.unlink()
 
     def save(self, run_dir: Path) -> None:
-        with atomic_file(run_dir / FOLDER / "jobs.json") as file:
+        with atomic_file(run_dir / JOB_FILES / "jobs.json") as file:
             file.write(self.model_dump_json(indent=1).encode())
 
 
 def owner_key(folder: Path) -> str:
-    """It ends the name of each of the folder's jobs."""
+    """A digest of the folder's path, which ends the name of each of its jobs."""
     return hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:12]
 
 
@@ -72,7 +64,7 @@ def runs_in(folder: Path) -> list[Path]:
     """The run itself, or the runs of a sweep."""
 
     def is_run(path: Path) -> bool:
-        return (path / IDENTITY).exists() or any(path.glob(f"{FOLDER}/frozen-*"))
+        return (path / IDENTITY).exists() or any(path.glob(f"{JOB_FILES}/frozen-*"))
 
     runs = [folder] if is_run(folder) else sorted(filter(is_run, folder.glob("*/")))
     if not runs:
@@ -81,6 +73,6 @@ def runs_in(folder: Path) -> list[Path]:
 
 
 def job_owners(folder: Path) -> list[Path]:
-    """`runs_in`, and then a sweep's own folder if it has had a job: that of its report."""
+    """The folders with jobs: `runs_in`, and then a sweep's own, if its report was queued."""
     runs = runs_in(folder)
     return runs + [folder] * (folder not in runs and bool(Submission.load(folder).stages))

@@ -5,9 +5,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from pretrain.jobs import Train
 from pretrain.pipeline.stages import Stage
 from slurm_helpers.job import Container, Job, Shell
 
+from .freezing import CONFIG
 from .record import owner_key
 from .site import SiteProfile, mebibytes
 
@@ -16,7 +18,7 @@ _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH", "MP
 
 
 def job_name(stage: Stage) -> str:
-    """The name ends in its owner's key, so the queue alone tells which jobs are a folder's."""
+    """Name a job. It ends in its owner's key, so the queue alone tells which are a folder's."""
     kind = stage.label.partition("-")[0]
     label = re.sub(r"[^\w.=+-]+", "_", stage.owner.name, flags=re.ASCII)[:40]
     return "-".join(filter(None, (kind, label, stage.recipe[:8], owner_key(stage.owner))))
@@ -28,9 +30,12 @@ def slurm_job(
     ranks: int,
     archive: Path,
     folders: Sequence[Path],
-    module: str = "pretrain",
+    command: Sequence[str] = (),
 ) -> Job:
-    """`folders` are those that the job must see. Its log lies beside `archive`."""
+    """The job that runs a stage from the code in `archive`, and keeps its log beside that.
+
+    `folders` are those that it must see. `command` replaces what follows `python -m`.
+    """
     site, secrets = site.split_secrets()
     python = site.python or ("python3" if site.container.image else sys.executable)
     part = ["--part", Shell(f"$SLURM_ARRAY_TASK_ID/{stage.parts}")] if stage.parts > 1 else []
@@ -52,7 +57,7 @@ def slurm_job(
     stated = site.environment | secrets
     return Job(
         name=job_name(stage),
-        command=[python, "-m", module, *stage.arguments, *part],
+        command=[python, "-m", *(command or _command(stage)), *part],
         files=archive.parent / stage.label,
         options=[
             *(f"--{name}={value}" for name, value in options.items() if value is not None),
@@ -71,6 +76,13 @@ def slurm_job(
         retries=site.retries,
         progress=stage.progress,
     )
+
+
+def _command(stage: Stage) -> list[str]:
+    """The stage as a command line, in a folder with the frozen config and `stage_files`."""
+    if isinstance(stage.job, Train):
+        return ["pretrain", "train", CONFIG, *stage.job.steering.flags()]
+    return ["pretrain", "stage", f"{stage.label}.json"]
 
 
 def _on_cpus(site: SiteProfile) -> dict[str, object]:
@@ -102,7 +114,7 @@ def _tasks_per_node(site: SiteProfile, tasks: int) -> int:
 
 
 def _placement(site: SiteProfile, tasks: int) -> Iterator[str]:
-    """Every node gets as many ranks, in blocks, so that a tensor group shares one."""
+    """Options that give each node as many ranks, in blocks, so a tensor group shares a node."""
     yield f"--ntasks={tasks}"
     if not site.gpus_per_node and site.least_nodes == 1:
         return
@@ -114,7 +126,7 @@ def _placement(site: SiteProfile, tasks: int) -> Iterator[str]:
 
 
 def _outermost(folders: Sequence[Path]) -> list[str]:
-    """A mount must exist, and an output may not yet."""
+    """The fewest folders that exist already and hold all of `folders`."""
     existing = {next(x for x in (path, *path.parents) if x.is_dir()) for path in folders}
     return sorted(
         str(x) for x in existing if x.parents and not existing & set(x.parents) - {Path("/")}

@@ -23,7 +23,7 @@ _SECRET_SETUP = "SITE_SETUP"  # the variable for `setup` lines that may spell ou
 
 
 def seconds(limit: str) -> int:
-    """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """Read a time limit in any of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
     if not re.fullmatch(r"(\d{1,4}-)?\d{1,7}(:\d{1,2}){0,2}", limit):
         raise ValueError("should be minutes, H:MM:SS or D-HH:MM:SS")
     days, _, clock = limit.rpartition("-")
@@ -61,7 +61,7 @@ def _one_cluster(text: str) -> str:
 
 
 def _program(text: str) -> str:
-    """Jobs work in another folder."""
+    """Make a program's path absolute, since jobs work in another folder."""
     return str(Path(os.path.expanduser(text)).absolute()) if "/" in text else text
 
 
@@ -161,7 +161,7 @@ class SiteProfile(Section):
 
     @model_validator(mode="after")
     def _cluster_in_options(self) -> Self:
-        """`status` and `cancel` must know of it, so it does not stay among the options."""
+        """Move `--clusters` from the options to `cluster`, which `status` and `cancel` need."""
         for options in (self.options, self.cpu.options):
             for option in [x for x in options if re.match("--clusters?=", x)]:
                 name = option.partition("=")[2]
@@ -176,7 +176,7 @@ class SiteProfile(Section):
 
     @model_validator(mode="after")
     def _memory_in_options(self) -> Self:
-        """A job on part of a node changes it, so it does not stay among the options."""
+        """Move `--mem` from the options to `memory`, which a job on part of a node changes."""
         for option in [x for x in self.options if x.startswith("--mem=")]:
             with contextlib.suppress(ValueError):  # then Slurm judges it
                 self.memory = _memory(option.partition("=")[2])
@@ -211,11 +211,12 @@ class SiteProfile(Section):
         return public, secrets
 
     def warning(self, limit: str | None) -> int:
+        """How many seconds before this time limit a job is told to save."""
         return self.save_seconds or (max(1, min(300, seconds(limit) // 4)) if limit else 300)
 
 
 def load_site(name: str | Path | None) -> SiteProfile:
-    """A file, or a shipped example's name. With none, Slurm's defaults."""
+    """Read a profile from a file, or a shipped example by name. With none, Slurm's defaults."""
     site = SiteProfile() if name is None else _read_site(name)
     standing = os.environ.get("SLURM_CLUSTERS") or os.environ.get("SBATCH_CLUSTERS")
     if standing and not site.cluster:
@@ -233,7 +234,7 @@ def load_site(name: str | Path | None) -> SiteProfile:
 
 
 def _memory_per_gpu(site: SiteProfile) -> str | None:
-    """None if Slurm's default is a share already, or if Slurm does not tell."""
+    """Ask Slurm for one GPU's share of a node's memory. None if it does not tell, or need not."""
     with contextlib.suppress(SlurmError):  # a dry run needs no Slurm, and a site may hide its nodes
         if not site.memory and not commands.default_memory_is_whole_node(site.cluster):
             return None

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from data_prep import builtin
 from data_prep.prepare import prepare
+from pretrain import jobs
 from pretrain.config import Config
 from pretrain.doctor import pace
 from pretrain.doctor.finding import Finding
@@ -25,7 +26,7 @@ from slurm_helpers.job import Job
 from slurm_helpers.journal import log_tail, read_journals
 from slurm_helpers.script import render
 
-from .freezing import CONFIG, freeze_config, write_archive
+from .freezing import freeze_config, write_archive
 from .resources import slurm_job
 from .site import SiteProfile, seconds
 
@@ -36,9 +37,9 @@ _SLACK = 5  # times the planned steps
 
 
 def check_site(site: SiteProfile, config: Config | None = None) -> Iterator[Finding]:
-    """It works in a new folder under the current one, which the nodes must see.
+    """Try the cluster with real jobs, and yield what they find.
 
-    The folder stays after a failure, for the logs.
+    They work in a new folder under the current one, which stays after a failure, for the logs.
     """
     folder = Path(tempfile.mkdtemp(prefix="pretrain-doctor-", dir=Path.cwd()))
     failed = False
@@ -74,10 +75,14 @@ def _check_signals(site: SiteProfile) -> Iterator[Finding]:
 
 def _check_links(site: SiteProfile, folder: Path) -> Iterator[Finding]:
     site = site.model_copy(update=_BRIEF | {"least_nodes": 2, "time": str(_MINUTES)})
-    stage = Stage("doctor", [str(folder)], folder / _FINDINGS, False, folder, needs="ranks")
+    stage = Stage(
+        "doctor", jobs.Job(command="doctor"), folder / _FINDINGS, False, folder, needs="ranks"
+    )
     ranks = 2 * max(1, site.gpus_per_node)
     prepare([builtin.PYTHON], folder / "data")
-    job = slurm_job(stage, site, ranks, write_archive(folder, {}), [folder], __name__)
+    job = slurm_job(
+        stage, site, ranks, write_archive(folder, {}), [folder], [__name__, str(folder)]
+    )
     failure = _run(job, f"{ranks} ranks on 2 nodes")
     findings = json.loads(stage.output.read_bytes()) if stage.output.exists() else []
     yield from map(Finding._make, findings)
@@ -90,7 +95,7 @@ def _try_layout(site: SiteProfile, folder: Path, trial: Config) -> Iterator[Find
     if site.gpus_per_node and (not site.time or 60 * minutes < seconds(site.time)):
         site = site.model_copy(update={"time": str(minutes)})
     site = site.model_copy(update=_BRIEF)
-    stage = Stage("trial", ["train", CONFIG], trial.run_dir, False, folder, needs="ranks")
+    stage = Stage("trial", jobs.Train(config=trial), trial.run_dir, False, folder, needs="ranks")
     folders = [folder, *filter(None, [trial.init_from])]
     folders += [source.path for source in trial.data.named_sources().values()]
     archive, ranks = write_archive(folder, freeze_config(trial).files), trial.parallel.ranks
@@ -121,7 +126,7 @@ def _run(job: Job, description: str) -> Finding | None:
 
 
 def _examine(folder: Path) -> Iterator[Finding]:
-    """As every rank of the job."""
+    """Test the links, a save and a resume. Every rank of the job calls this."""
     from pretrain.config.training import ParallelConfig
     from pretrain.doctor.collective import examine_ranks
     from pretrain.parallel.launch import launched_ranks

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pretrain.runs.backlog import PendingEvaluation, read_backlog
-from pretrain.runs.folder import FAILURE, IDENTITY, read_record
+from pretrain.runs.folder import FAILURE, IDENTITY, JOB_FILES, read_record
 from pretrain.runs.lock import lock_holder
 from pretrain.runs.metrics import last_rows
+from pretrain.tables import aligned
 from slurm_helpers import commands
 from slurm_helpers.journal import Journal, log_tail, read_journals
 
-from .record import FOLDER, Entry, Submission
+from .record import Entry, Submission
 
 _FAILURES = {
     "refused": "it refused its input, so it was not retried",
@@ -70,9 +71,8 @@ def run_status(run_dir: Path) -> RunStatus:
 
 
 def describe(status: RunStatus) -> Iterator[str]:
-    yield f"{'stage':16} {'state':11} {'job':>9} {'restarts':>9}"
-    for label, state, job_id, restarts, detail, _ in status.stages:
-        yield f"{label:16} {state:11} {job_id or '':>9} {restarts:9}  {detail}".rstrip()
+    rows = [[x.label, x.state, x.job_id or "", x.restarts, x.detail] for x in status.stages]
+    yield from aligned([["stage", "state", "job", "restarts", ""], *rows], right=(2, 3))
     loss = "" if status.loss is None else f", loss {status.loss:.4f}"
     left = (
         f", {timedelta(seconds=round(status.seconds_left))} of training left"
@@ -116,7 +116,7 @@ def _of_pending(pending: PendingEvaluation, queue: list[commands.Queued]) -> Sta
     if pending.job_id:
         name = next((job.name for job in queue if job.id == pending.job_id), "")
         entry = Entry(label=pending.label, name=name, output=pending.folder / "never")
-        entry.job_id, entry.files = pending.job_id, pending.run_dir / FOLDER / pending.label
+        entry.job_id, entry.files = pending.job_id, pending.run_dir / JOB_FILES / pending.label
         if name or any(x.failed for x in read_journals(entry.files, pending.job_id)):
             return _of_job(pending.run_dir, entry, queue)
     if holder := lock_holder(pending.folder):

@@ -2,43 +2,35 @@
 
 import dataclasses
 import itertools
-import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from pretrain.config import Config
 from pretrain.config.steering import NO_STEERING, Steering
 from pretrain.errors import UserError
-from pretrain.jobs import STEP_JOBS, EvaluateSettings, ExportSettings, StepJobs
-from pretrain.pipeline.parent import parent_job, pin_parent, pin_step, planned_run
-from pretrain.pipeline.stages import Stage, evaluation_of, plan_stages, stage_files
-from pretrain.runs.backlog import ARCHIVE_VARIABLE
+from pretrain.evaluation.live.step_jobs import ARCHIVE_VARIABLE, STEP_JOBS, StepJobs
+from pretrain.evaluation.live.steps import pending_of
+from pretrain.jobs import Evaluate, ExportStep
+from pretrain.pipeline.parent import planned_run
+from pretrain.pipeline.stages import Stage, plan_stages
+from pretrain.runs.folder import JOB_FILES
 from pretrain.runs.lock import lock_holder, locked
 from pretrain.runs.pins import pin
 from pretrain.tracking.address import URI_VARIABLE
 from slurm_helpers import commands
-from slurm_helpers.errors import SlurmError
 from slurm_helpers.job import Job
 from slurm_helpers.journal import read_journals
-from slurm_helpers.script import render
 
-from .freezing import freeze_config, freeze_tasks, sqlite_stores, write_archive
-from .record import FOLDER, Entry, Submission, owner_key
+from .batch import Batch, Outcome, machines_of
+from .freezing import freeze_config, freeze_tasks, sqlite_stores
+from .parent import parent_job, pin_parent, with_init_step
+from .record import Entry, Submission, owner_key
 from .resources import slurm_job
 from .site import SiteProfile
 
 
-class Outcome(NamedTuple):
-    label: str
-    action: str  # done, queued, or already queued
-    job_id: int | None = None
-    log: str = ""
-    behind: int | None = None  # the job of `init_from` that it waits for
-
-
-class Chain:
-    """Making one checks everything that needs no Slurm, and freezes the code and the config."""
+class Chain(Batch):
+    """A run's jobs, each behind those it needs. Making one checks all that needs no Slurm."""
 
     def __init__(
         self,
@@ -48,61 +40,45 @@ class Chain:
         others: Sequence[Config] = (),
     ) -> None:
         """`others` are configs of the same run, which differ only in their evaluation."""
-        config = pin_step(config)
-        self.config, self.stages = config, plan_stages(config, site, steering, others)
-        self.frozen, self.folder = freeze_config(config), config.run_dir / FOLDER
-        digests = [self.frozen.digest, *(freeze_config(x).digest for x in others)]
+        self.config = config = with_init_step(config)
+        run, stages = config.run_dir, plan_stages(config, machines_of(site), steering, others)
+        frozen = freeze_config(config)
+        digests = [frozen.digest, *(freeze_config(x).digest for x in others)]
         self._digest = " ".join([*digests, *steering.flags()])
-        self._parent_job: int | None = None
-        self._cluster, self._rewind = site.cluster, steering.rewind
+        self._secrets, self._rewind = frozen.secrets, steering.rewind
         if config.tracking.uri:  # it comes before any that the site sets
-            site = site.model_copy(update={"environment": site.environment | self.frozen.secrets})
-        uris = (config.tracking.uri, site.environment.get(URI_VARIABLE))
-        self._stores = sqlite_stores(config.run_dir, *uris) if site.container.image else []
-        for stage in self.stages:  # refuse bad settings before any file is written
-            render(self._job(stage, site, self.folder / "archive"))
-        self.folder.mkdir(parents=True, exist_ok=True)
-        files = self.frozen.files | stage_files(self.stages) | self._step_jobs(site)
-        archive = write_archive(self.folder, files)
-        self.jobs = {x.label: self._job(x, site, archive) for x in self.stages if not x.done}
-
-    def write_scripts(self) -> list[Path]:
-        return write_scripts(self.folder, self.jobs)
+            site = site.model_copy(update={"environment": site.environment | frozen.secrets})
+        mounts = _mounts(config, site)
+        files = frozen.files | (_step_jobs(stages, site, mounts) if config.evaluation.every else {})
+        super().__init__(run, run / JOB_FILES, stages, site, mounts, files, config.parallel.ranks)
 
     def check(self, before: Sequence["Chain"] = ()) -> None:
-        """The chains `before` will be in the queue by the time that this one is submitted."""
-        if self.config.init_from not in [chain.config.run_dir for chain in before]:
-            parent_job(self.config, self._cluster)
-        check_jobs(self.jobs)
+        """Refuse what Slurm would. The chains `before` will be queued by the time that this is."""
+        if self.config.init_from not in [chain.owner for chain in before]:
+            parent_job(self.config, self.site.cluster)
+        self.check_jobs()
 
     def submit(self) -> list[Outcome]:
         with locked(self.folder):
-            before = Submission.load(self.config.run_dir)
+            before = Submission.load(self.owner)
             keys = tuple(owner_key(x.owner) for x in self.stages)
-            queued = commands.settled_queue(keys, self._cluster)
-            check_other_cluster(self.config.run_dir, self._cluster, queued)
+            queued = commands.settled_queue(keys, self.site.cluster)
+            self.check_other_cluster(queued)
             live = {job.name: job.id for job in queued}
             self._check_live(before, live)
             self._drop_finished_arrays(before, queued)
-            self.write_scripts()
-            record = Submission(
-                frozen=self._digest, cluster=self._cluster, last_step=self.config.train.last_step
-            )
             outcomes: dict[str, Outcome] = {}
-            try:
+            with self._recording() as record:
+                record.frozen, record.last_step = self._digest, self.config.train.last_step
                 record.pins = self._pin_steps()  # first, so that what is found next stays
-                self._parent_job = parent_job(self.config, self._cluster)
+                parent = parent_job(self.config, self.site.cluster)
                 planned = planned_run(self.config)
-                record.behind = self.config.init_from if self._parent_job else before.behind
+                record.behind = self.config.init_from if parent else before.behind
                 for stage in self.stages:
-                    outcomes[stage.label] = self._submit(stage, live, outcomes, before, record)
-            except BaseException:
-                new = [x.job_id for x in outcomes.values() if x.action == "queued" and x.job_id]
-                commands.cancel(new, self._cluster)
-                record.release_pins(keep=before.pins)
-                raise
-            before.release_pins(keep=record.pins)
-            record.save(self.config.run_dir)
+                    behind = parent if stage.label == "train" else None
+                    after = [behind, *(outcomes[label].job_id for label in stage.after)]
+                    outcome = self._submit(stage, after, live, before, record)
+                    outcomes[stage.label] = outcome._replace(behind=behind)
             planned.save()
         return list(outcomes.values())
 
@@ -110,43 +86,40 @@ class Chain:
         pins, run_dir = pin_parent(self.config), self.config.run_dir
         if self._rewind is not None and "train" in self.jobs:
             pins += pin(run_dir, self._rewind, run_dir)
-        for work in (stage.work for stage in self.stages if not stage.done):
-            if isinstance(work, ExportSettings | EvaluateSettings):
-                pins += pin(run_dir, work.step, work.out)
+        for job in (stage.job for stage in self.stages if not stage.done):
+            if isinstance(job, ExportStep | Evaluate) and job.step is not None:
+                pins += pin(run_dir, job.step, job.out)
         return pins
 
     def _submit(
         self,
         stage: Stage,
+        after: list[int | None],
         live: dict[str, int],
-        earlier: dict[str, Outcome],
         before: Submission,
         record: Submission,
     ) -> Outcome:
+        """Queue a stage behind the jobs `after`, unless it is done or among the `live` jobs."""
         known = next((x for x in before.stages if x.label == stage.label), None)
         job = self.jobs.get(stage.label)
         entry = Entry(label=stage.label, name=job.name if job else "", output=stage.output)
         if job is None:
             record.stages.append(known if known and known.output == stage.output else entry)
             return Outcome(stage.label, "done")
-        waits_for = [earlier[label] for label in stage.after if earlier[label].job_id]
-        job_id, action = live.get(job.name), "already queued"
-        if job_id and any(x.action == "queued" for x in waits_for):
-            commands.cancel([job_id], self._cluster)  # the job that it waits for has failed
+        job_id = live.get(job.name)
+        if job_id and set(after) & set(self._queued):
+            commands.cancel([job_id], self.site.cluster)  # the job that it waits for has failed
             job_id = None
-        behind = self._parent_job if stage.label == "train" else None
         if job_id is None:
-            after = list(filter(None, [behind, *(x.job_id for x in waits_for)]))
-            secrets = self.frozen.secrets | job.carried
-            job_id, action = commands.submit(render(job), after, secrets), "queued"
-        ours = action == "queued" or stage.owner == self.config.run_dir or (known and known.files)
+            return self._queue(stage, record, list(filter(None, after)), self._secrets)
+        ours = stage.owner == self.owner or (known and known.files)
         entry.job_id, entry.files = job_id, job.files if ours else None
         record.stages.append(entry)
         log = job.log(job_id) if ours else "another run's job"
-        return Outcome(stage.label, action, job_id, log, behind)
+        return Outcome(stage.label, "already queued", job_id, log)
 
     def _drop_finished_arrays(self, before: Submission, queued: list[commands.Queued]) -> None:
-        """An array leaves no output of its own. It is done if the job after it is free to run."""
+        """Leave out each array whose next job is free to run. It has no output to show it done."""
         names = {job.name for job in queued}
         free = {job.name for job in queued if job.reason != "DependencyNeverSatisfied"}
         for array, after in itertools.pairwise(self.stages):
@@ -180,63 +153,39 @@ class Chain:
         if train and train.name not in live and (job := lock_holder(run_dir)):
             raise UserError(f"{run_dir} is in use by {job}; wait for it, or end it")
 
-    def _job(self, stage: Stage, site: SiteProfile, archive: Path) -> Job:
-        follows = stage.label == "train" and self.config.evaluation.every
-        paths = [x for other in self.stages for x in other.paths()] if follows else stage.paths()
-        job = slurm_job(stage, site, self.config.parallel.ranks, archive, self._folders(paths))
-        variables = {ARCHIVE_VARIABLE: str(archive)} if follows else {}
-        return dataclasses.replace(job, environment={**job.environment, **variables})
-
-    def _folders(self, paths: list[Path]) -> list[Path]:
-        folders = [*paths, self.config.run_dir, *filter(None, [self.config.init_from])]
-        folders += [x.parent for x in self._stores]  # SQLite keeps a journal beside its file
-        return folders + [x.path.parent for x in self.config.data.named_sources().values()]
-
-    def _step_jobs(self, site: SiteProfile) -> dict[str, bytes]:
-        if not self.config.evaluation.every:
-            return {}
-        paths = next(stage.paths() for stage in self.stages if stage.label == "evaluate")
-        work, folders = evaluation_of(self.config, 0), self._folders(paths)
-        work.evaluation = freeze_tasks(work.evaluation)[0]
-        site, secrets = site.split_secrets()
-        site.cluster = None  # the training job is on it
-        plan = StepJobs(
-            work=work, site=site, secrets=list(secrets), folders=folders, submitted_in=Path.cwd()
-        )
-        return {STEP_JOBS: plan.model_dump_json(indent=1).encode()}
+    def _job(self, stage: Stage, archive: Path) -> Job:
+        if not (stage.label == "train" and self.config.evaluation.every):
+            return super()._job(stage, archive)
+        # It may run the evaluations itself, and it queues their jobs from the same archive.
+        mounts = [*self._mounts, *(x for other in self.stages for x in other.paths())]
+        job = slurm_job(stage, self.site, self._ranks, archive, mounts)
+        variables = {**job.environment, ARCHIVE_VARIABLE: str(archive)}
+        return dataclasses.replace(job, environment=variables)
 
 
-def write_scripts(folder: Path, jobs: dict[str, Job]) -> list[Path]:
-    paths = [folder / f"{label}.sbatch" for label in jobs]
-    for path, job in zip(paths, jobs.values(), strict=True):
-        path.write_text(render(job), encoding="utf-8")
-    return paths
+def _mounts(config: Config, site: SiteProfile) -> list[Path]:
+    """The folders that every job of the run must see."""
+    uris = (config.tracking.uri, site.environment.get(URI_VARIABLE))
+    stores = sqlite_stores(config.run_dir, *uris) if site.container.image else []
+    folders = [config.run_dir, *filter(None, [config.init_from])]
+    folders += [x.parent for x in stores]  # SQLite keeps a journal beside its file
+    return folders + [x.path.parent for x in config.data.named_sources().values()]
 
 
-def check_jobs(jobs: dict[str, Job]) -> None:
-    """Ask Slurm whether it would take every job."""
-    for label, job in jobs.items():
-        try:
-            if not commands.check(render(job), job.cluster):
-                print(
-                    f"warning: {label}: no nodes can take this job now. If they are only drained "
-                    "or reserved, it will wait for them.",
-                    file=sys.stderr,
-                )
-        except SlurmError as error:
-            raise UserError(f"{label}: {error}. Nothing was queued; mend the site") from None
-
-
-def check_other_cluster(folder: Path, cluster: str | None, here: list[commands.Queued]) -> None:
-    """Refuse to forget jobs on the last submission's cluster. `here` is the queue of `cluster`."""
-    before = Submission.load(folder)
-    if before.cluster == cluster or not before.stages:
-        return
-    known = {(job.id, job.name) for job in here}  # None and a name may mean one cluster
-    for job in commands.settled_queue((owner_key(folder),), before.cluster):
-        if (job.id, job.name) not in known:
-            raise UserError(
-                f"job {job.id} is queued for {folder} on another cluster "
-                f"({before.cluster or 'the default'}); wait for it, or end it with "
-                "`pretrain cancel`"
-            )
+def _step_jobs(stages: list[Stage], site: SiteProfile, mounts: list[Path]) -> dict[str, bytes]:
+    """The file from which the training job makes a job for each step of `evaluation.every`."""
+    stage = next(stage for stage in stages if stage.label == "evaluate")
+    work = stage.job
+    assert isinstance(work, Evaluate)
+    site = site.model_copy(update={"cluster": None})  # the training job is on it
+    job = slurm_job(
+        stage._replace(label=pending_of(work).label), site, 1, stage.owner / JOB_FILES / "archive",
+        [*mounts, *stage.paths()], ["pretrain", "stage", f"{stage.label}.json"],
+    )  # fmt: skip
+    # The training job that queues it works in a folder that only its own node has.
+    options = [f"--chdir={Path.cwd()}", *job.options]
+    plan = StepJobs(
+        work=work.model_copy(update={"settings": freeze_tasks(work.settings)[0]}),
+        template=dataclasses.replace(job, options=options, secrets=dict.fromkeys(job.secrets)),
+    )
+    return {STEP_JOBS: plan.model_dump_json(indent=1).encode()}

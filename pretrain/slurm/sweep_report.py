@@ -2,63 +2,52 @@
 
 from pathlib import Path
 
+from pretrain.jobs import Report
 from pretrain.pipeline.stages import Stage
 from pretrain.runs.evaluations import EVALUATIONS
+from pretrain.runs.folder import JOB_FILES
 from pretrain.runs.lock import locked
 from pretrain.runs.metrics import METRICS
 from slurm_helpers import commands
-from slurm_helpers.script import render
 
-from .freezing import write_archive
-from .record import FOLDER, Entry, Submission, owner_key, runs_in
-from .resources import slurm_job
+from .batch import Batch, Outcome
+from .record import owner_key, runs_in
 from .site import SiteProfile
-from .submit import Outcome, check_jobs, check_other_cluster, write_scripts
 
 _LABEL = "report"
 
 
-class SweepReport:
-    """It starts when the runs' jobs have ended, however they did: one failure hides no result."""
+class SweepReport(Batch):
+    """A job that starts when the runs' jobs have ended, however: one failure hides no result."""
 
-    def __init__(self, folder: Path, site: SiteProfile) -> None:
-        self.folder, self._page, self._cluster = folder, folder / "report.html", site.cluster
+    def __init__(self, sweep: Path, site: SiteProfile) -> None:
+        self._page = sweep / "report.html"
         # An archive directly in `slurm/` would mark the sweep's folder as a run's.
-        self._files = folder / FOLDER / _LABEL
-        self._files.mkdir(parents=True, exist_ok=True)
-        arguments = ["report", str(folder), f"--out={self._page}"]
-        stage = Stage(_LABEL, arguments, self._page, False, folder)
-        self._job = slurm_job(stage, site, 1, write_archive(self._files, {}), [folder])
-
-    def write_scripts(self) -> list[Path]:
-        return write_scripts(self._files, {_LABEL: self._job})
+        folder = sweep / JOB_FILES / _LABEL
+        # Only its journal tells that it is done: the page may be an earlier job's.
+        stage = Stage(_LABEL, Report(runs=[sweep], out=self._page), folder / "never", False, sweep)
+        super().__init__(sweep, folder, [stage], site, [sweep])
 
     def check(self) -> None:
-        check_jobs({_LABEL: self._job})
-        check_other_cluster(self.folder, self._cluster, commands.queue(self._cluster))
+        self.check_jobs()
+        self.check_other_cluster(commands.queue(self.site.cluster))
 
     def submit(self) -> Outcome:
-        """Call it once the runs are queued. It also waits for those of an earlier, other grid."""
-        with locked(self._files):
-            runs, queue = runs_in(self.folder), commands.queue(self._cluster)
-            keys = tuple(map(owner_key, runs))
+        """Queue it behind every job of the folder's runs, those of an earlier grid too."""
+        with locked(self.folder):
+            runs, queue = runs_in(self.owner), commands.queue(self.site.cluster)
+            keys, own = tuple(map(owner_key, runs)), self.jobs[_LABEL]
             # All of them: a chain's last job is cancelled at one failure, while others still run.
             jobs = {job.id for job in queue if job.name.endswith(keys)}
-            older = [job for job in queue if job.name == self._job.name]
+            older = [job for job in queue if job.name == own.name]
             for job in older:
                 if job.state == "PENDING" and jobs <= job.waits_for:
-                    return Outcome(_LABEL, "already queued", job.id, self._job.log(job.id))
+                    return Outcome(_LABEL, "already queued", job.id, own.log(job.id))
             if not jobs and not older and self._is_current(runs):
                 return Outcome(_LABEL, "done")
-            commands.cancel([job.id for job in older], self._cluster)
-            self.write_scripts()
-            script, secrets = render(self._job), self._job.carried
-            job_id = commands.submit(script, sorted(jobs), secrets, even_if_failed=True)
-            # Only its journal tells that it is done: the page may be an earlier job's.
-            entry = Entry(label=_LABEL, name=self._job.name, output=self._files / "never")
-            entry.job_id, entry.files = job_id, self._job.files
-            Submission(cluster=self._cluster, stages=[entry]).save(self.folder)
-        return Outcome(_LABEL, "queued", job_id, self._job.log(job_id))
+            commands.cancel([job.id for job in older], self.site.cluster)
+            with self._recording() as record:
+                return self._queue(self.stages[0], record, sorted(jobs), even_if_failed=True)
 
     def _is_current(self, runs: list[Path]) -> bool:
         inputs = (run / name for run in runs for name in (METRICS, EVALUATIONS))

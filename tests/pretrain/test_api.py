@@ -69,10 +69,15 @@ def test_a_mistake_is_raised_in_any_thread():
     config.model.layers = 10**9
     for message, function, first, options in [
         ("^model.layers is 1,000,000,000", pretrain.train, config, {}),
-        ("--rewind: 'last' is not a step", pretrain.train, config, {"rewind": "last"}),
+        (
+            "--rewind is 'last', but should be a valid integer",
+            pretrain.train,
+            config,
+            {"rewind": "last"},
+        ),
         ("load_config", pretrain.train, "tiny", {}),
-        ("unrecognized arguments: --dty", pretrain.export, "run", {"out": "x", "dty": "float32"}),
-        ("takes one value", pretrain.export, "run", {"out": "x", "dtype": ["float32"]}),
+        ("there is no option --dty", pretrain.export, "run", {"out": "x", "dty": "float32"}),
+        ("--dtype is .*, but should", pretrain.export, "run", {"out": "x", "dtype": ["float32"]}),
         ("no result", pretrain.evaluate, "run", {"out": "x", "tasks": "kv", "part": "0/2"}),
     ]:
         with ThreadPoolExecutor() as pool, pytest.raises(pretrain.UserError, match=message):

@@ -34,7 +34,7 @@ SMALLER = {
 # These are only parsed here.
 ELSEWHERE = {
     "HuggingFaceTB|/smol": "a download and minutes of work; test_import.py has the like",
-    "--site|fetch |runs/long|runs/queued|evals/ruler": "Slurm; cluster/ has the like",
+    "--site|fetch |runs/long|runs/queued|evals/ruler": "Slurm; slurm/ has the like",
     "sweep |study|runs/pairs": "many runs, or one of them; test_sweep.py has the like",
     "exports/mean": "a longer run; test_averaging.py has the like",
     "runs/steered": "a run of some length; test_change.py and test_rewinding.py have the like",
@@ -70,6 +70,13 @@ def test_every_command_parses_and_every_link_leads_somewhere(page, monkeypatch):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles]
+
+
+def test_the_version_has_its_section_in_the_changelog(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    name, version = capsys.readouterr().out.split()
+    assert name == "decay-pretrain" and f"\n## {version}\n" in (ROOT / "CHANGELOG.md").read_text()
 
 
 def test_help_keeps_capitals_and_imports_nothing_heavy():

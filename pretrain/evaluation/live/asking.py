@@ -1,21 +1,20 @@
-"""Training's side of `evaluation.every`: it asks for steps, and another process sees to them."""
+"""Training's side: mark steps as due, and keep a process running that sees to them."""
 
 import contextlib
-import json
 import os
-import signal
-import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
 
 from pretrain.config import Config
 from pretrain.errors import StoppedError
-from pretrain.runs.backlog import ARCHIVE_VARIABLE, PendingEvaluation, due_evaluations, read_backlog
+from pretrain.evaluation.request import Evaluation
+from pretrain.processes import Child
+from pretrain.runs.backlog import PendingEvaluation, due_evaluations, read_backlog
 from pretrain.signals import stop_requested
-from pretrain.tracking.address import OFF, choose_address
 
-_FOLLOWER = "pretrain.evaluation.live.follower"
+from .follower import step_env, watch_backlog
+from .step_jobs import ARCHIVE_VARIABLE
+from .steps import evaluate_pending
 
 
 def is_evaluated(config: Config, step: int) -> bool:
@@ -25,32 +24,30 @@ def is_evaluated(config: Config, step: int) -> bool:
 
 @contextlib.contextmanager
 def evaluating(config: Config) -> Iterator[Callable[[int], None]]:
-    """For rank 0. Yield a function that asks for a step, before that step is saved.
+    """Yield a function with which rank 0 marks a step as due, before that step is saved.
 
     Leaving waits for nothing: what is unfinished stays due, with the samples that it has.
     """
     _drop_if_off(config)
-    follower = _start(config, finish=False) if config.evaluation.every else None
+    with contextlib.ExitStack() as stack:
+        every = config.evaluation.every
+        follower = stack.enter_context(Child(watch_backlog, config)) if every else None
 
-    def ask(step: int) -> None:
-        nonlocal follower
-        try:
-            PendingEvaluation(config.run_dir, step).open()
-            if follower and follower.poll() is not None and not stop_requested():
-                _end(follower)
-                follower = _start(config, finish=False)
-        except OSError as error:
-            print(f"warning: step {step:,} may not be evaluated: {error}.", file=sys.stderr)
+        def ask(step: int) -> None:
+            nonlocal follower
+            try:
+                PendingEvaluation(config.run_dir, step).open()
+                if follower and follower.poll() is not None and not stop_requested():
+                    stack.close()
+                    follower = stack.enter_context(Child(watch_backlog, config))
+            except OSError as error:
+                print(f"warning: step {step:,} may not be evaluated: {error}.", file=sys.stderr)
 
-    try:
         yield ask
-    finally:
-        if follower:
-            _end(follower)
 
 
 def ask_again(config: Config, last_step: int) -> None:
-    """Of a finished run, whose user may have mended or changed the evaluation's settings."""
+    """Mark a finished run's last and failed steps as due, since the settings may be mended."""
     failed = [x.step for x in read_backlog(config.run_dir) if x.failure and x.is_saved]
     for pending in (PendingEvaluation(config.run_dir, step) for step in (*failed, last_step)):
         if is_evaluated(config, pending.step) and not pending.is_due:
@@ -58,20 +55,16 @@ def ask_again(config: Config, last_step: int) -> None:
 
 
 def finish_evaluations(config: Config) -> None:
-    """Once training has ended. A submitted run leaves this to its `evaluate` job."""
+    """Evaluate what training has left due. A submitted run leaves that to its `evaluate` job."""
     _drop_if_off(config)
     if ARCHIVE_VARIABLE in os.environ or not (due := due_evaluations(config.run_dir)):
         return
     print(f"Training is done. Still to evaluate: {_steps(due)}.", file=sys.stderr)
-    follower = _start(config, finish=True)
     try:
-        while follower.poll() is None:
-            if stop_requested():
-                print("Stopped. Run again to evaluate what is left.", file=sys.stderr)
-                raise StoppedError
-            time.sleep(0.1)
-    finally:
-        _end(follower)
+        evaluate_pending(Evaluation.of_run(config, 0), step_env(config))
+    except StoppedError:
+        print("Stopped. Run again to evaluate what is left.", file=sys.stderr)
+        raise
     if due := due_evaluations(config.run_dir):
         print(f"warning: not evaluated: {_steps(due)}. Run again.", file=sys.stderr)
 
@@ -85,25 +78,3 @@ def _drop_if_off(config: Config) -> None:
 
 def _steps(due: list[PendingEvaluation]) -> str:
     return f"step{'s' * (len(due) > 1)} {', '.join(str(x.step) for x in due)}"
-
-
-def _start(config: Config, finish: bool) -> subprocess.Popen[bytes]:
-    address = choose_address(config.run_dir, config.tracking.uri)
-    store = address.environment if address else {}
-    follower = subprocess.Popen(
-        [sys.executable, "-P", "-m", _FOLLOWER],
-        env=os.environ | store | {"MLFLOW_TRACKING_URI": address.uri if address else OFF},
-        stdin=subprocess.PIPE,  # a URL may have a secret, and anyone can read a command line
-        bufsize=0,
-        process_group=0,
-    )
-    assert follower.stdin is not None
-    with contextlib.suppress(BrokenPipeError):
-        follower.stdin.write(json.dumps([config.model_dump(mode="json"), finish]).encode() + b"\n")
-    return follower
-
-
-def _end(follower: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(follower.pid, signal.SIGKILL)  # its evaluation too
-    follower.communicate()

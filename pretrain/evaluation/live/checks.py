@@ -11,7 +11,8 @@ from pretrain.config import Config
 from pretrain.config.model import SCALING_KEYS
 from pretrain.config.task_names import HARNESS, task_source
 from pretrain.errors import UserError
-from pretrain.runs.backlog import ARCHIVE_VARIABLE
+
+from .step_jobs import ARCHIVE_VARIABLE
 
 
 def check_evaluation(config: Config, tokenizer: dict[str, bytes], runs_here: bool) -> None:

@@ -1,10 +1,7 @@
-"""Work off a run's due steps: each as a Slurm job, or in a process of its own."""
+"""Evaluate the steps that are due, each in a process of its own."""
 
-import dataclasses
-import os
-import subprocess
+import signal
 import sys
-import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,131 +10,106 @@ import yaml
 from pretrain.checkpoint.paths import checkpoint_paths, step_of
 from pretrain.checkpoint.saving import prune
 from pretrain.config.run import CheckpointConfig
-from pretrain.errors import USER_ERROR, StoppedError, UserError
+from pretrain.errors import StoppedError, UserError
+from pretrain.evaluation.formatting import table
+from pretrain.evaluation.request import Evaluation
 from pretrain.evaluation.store import RESULTS
-from pretrain.jobs import STEP_JOBS, EvaluateSettings, StepJobs
-from pretrain.pipeline.stages import Stage
+from pretrain.notices import plain_warnings
+from pretrain.processes import Child
 from pretrain.runs.backlog import PendingEvaluation, due_evaluations
-from pretrain.runs.folder import SETTINGS
+from pretrain.runs.folder import JOB_FILES, SETTINGS
 from pretrain.runs.lock import lock_holder, locked_in_turn
 from pretrain.runs.pins import protected_steps
 from pretrain.runs.rows import read_rows
-from pretrain.signals import stop_requested
-from pretrain.slurm.record import FOLDER
-from pretrain.slurm.resources import slurm_job
-from slurm_helpers.job import Job
+from pretrain.signals import catching_stops, stop_requested
 from slurm_helpers.journal import log_tail, read_journals
 
 _TRIES = 3  # of a process that crashes
 
 
-def evaluate_step(work: EvaluateSettings) -> None:
-    """What a step's job or process does. It may find that another has been quicker."""
-    from pretrain.evaluation.evaluate import evaluate  # imports transformers
-    from pretrain.evaluation.formatting import table
+def pending_of(work: Evaluation) -> PendingEvaluation:
+    """The backlog's entry for an evaluation from `Evaluation.of_run`."""
+    assert work.step is not None
+    return PendingEvaluation(Path(work.model), work.step)
 
-    pending = PendingEvaluation(work.run_dir, work.step)
-    with locked_in_turn(pending.folder) as lock:
+
+def evaluate_step(work: Evaluation) -> None:
+    """Score a due step in this process, unless another has been quicker, and let go of it."""
+    pending = pending_of(work)
+    with catching_stops(), plain_warnings(), locked_in_turn(pending.folder) as lock:
         if not (pending.is_due and pending.is_saved):
-            print(f"Step {work.step:,} is no longer due.")
+            print(f"Step {pending.step:,} is no longer due.")
             return
-        results = evaluate(work.model, work.out, work.evaluation, **work.options)
+        results = work.compute()
         print(*table(results), sep="\n")
         if all("missing" in row for row in results):
             raise UserError(f"no task can be run: {results[0]['missing']}")
         lock.check()
         pending.close()
-    prune_if_idle(work.run_dir)
-
-
-def step_job(plan: StepJobs, pending: PendingEvaluation, archive: Path) -> Job:
-    out, arguments = plan.work.at(pending.step).out, ["stage", STEP_JOBS, f"--step={pending.step}"]
-    stage = Stage(pending.label, arguments, out / RESULTS, False, pending.run_dir)
-    stage = stage._replace(needs="a device", progress=out / "*.jsonl")
-    job = slurm_job(stage, plan.site, 1, archive, plan.folders)
-    # The training job that queues it works in a folder that only its own node has.
-    options = [f"--chdir={plan.submitted_in}", *job.options]
-    return dataclasses.replace(job, options=options, secrets=dict.fromkeys(plan.secrets))
+    _prune_if_idle(pending.run_dir)
 
 
 def evaluate_pending(
-    work: EvaluateSettings, variables: Mapping[str, str], but: int | None = None
+    work: Evaluation, env: Mapping[str, str], skip_step: int | None = None
 ) -> None:
     """Evaluate all that is due here, one step after another. No failure of theirs is raised."""
-    for pending in ready_evaluations(work.run_dir):
-        if pending.step != but and not close_if_job_failed(pending):
-            run_step(work.at(pending.step), variables)
-    prune_if_idle(work.run_dir)
+    for pending in ready_evaluations(run_dir := Path(work.model)):
+        if pending.step != skip_step and not close_if_job_failed(pending):
+            evaluate_in_child(work.at(pending.step), env)
+    _prune_if_idle(run_dir)
 
 
 def ready_evaluations(run_dir: Path) -> list[PendingEvaluation]:
-    """Those that are due and saved. One whose checkpoint someone has removed fails here."""
+    """The steps that are due and saved. One whose checkpoint someone has removed fails here."""
     newest = max(map(step_of, checkpoint_paths(run_dir)), default=0)
     for pending in due_evaluations(run_dir):
         if pending.step < newest and not pending.is_saved and pending.is_due:
-            fail(pending, "its checkpoint is gone")
+            give_up(pending, "its checkpoint is gone")
     return [pending for pending in due_evaluations(run_dir) if pending.is_saved]
 
 
-def run_step(work: EvaluateSettings, variables: Mapping[str, str]) -> None:
-    """In a process, so that a crash or a lack of memory ends nothing else."""
-    pending = PendingEvaluation(work.run_dir, work.step)
+def evaluate_in_child(work: Evaluation, env: Mapping[str, str]) -> None:
+    """Evaluate a step in a child, so that a crash or a lack of memory ends nothing else."""
+    pending, error = pending_of(work), None
     log = pending.folder / "log"
     for _ in range(_TRIES):
         if not pending.is_due:
             return
-        status = _call(work, log, variables)
-        if status in (0, USER_ERROR):
+        with log.open("ab") as file, Child(evaluate_step, work, env=env, output=file) as child:
+            child.wait(on_stop=signal.SIGKILL)
+            error = child.error("its process")
+        if stop_requested():
+            raise StoppedError
+        if not error or isinstance(error, UserError):
             break
     if not pending.is_due:
-        print(f"\nEvaluated step {work.step:,}: {work.out / RESULTS}", file=sys.stderr)
+        print(f"\nEvaluated step {pending.step:,}: {work.out / RESULTS}", file=sys.stderr)
         missing = (row for row in read_rows(work.out / RESULTS) if "missing" in row)
         for line in dict.fromkeys(f"{row['task']} is missing: {row['missing']}" for row in missing):
             print(f"warning: {line}", file=sys.stderr)
-    elif status:
-        fail(pending, _cause(f"exit status {status}", log))
+    elif error:
+        give_up(pending, f"{str(error).rstrip('.')}; see {log}")
 
 
 def close_if_job_failed(pending: PendingEvaluation) -> bool:
-    files = pending.run_dir / FOLDER / pending.label
+    """Give up on a step whose Slurm job has failed, and return whether it had."""
+    files = pending.run_dir / JOB_FILES / pending.label
     for journal in read_journals(files, pending.job_id) if pending.job_id else ():
         if journal.failed and pending.is_due:
-            fail(pending, _cause(journal.ending, journal.log))
+            refusals = [x for x in log_tail(journal.log) if x.startswith("pretrain eval: ")]
+            cause = refusals[-1].rstrip(".") if refusals else journal.ending
+            give_up(pending, f"{cause}; see {journal.log}")
             return True
     return False
 
 
-def fail(pending: PendingEvaluation, cause: str) -> None:
+def give_up(pending: PendingEvaluation, cause: str) -> None:
     pending.close(cause)
     print(f"warning: step {pending.step:,} is not evaluated: {cause}", file=sys.stderr, flush=True)
 
 
-def prune_if_idle(run_dir: Path) -> None:
-    """A training job prunes at its next save, and may be reading an old step until then."""
+def _prune_if_idle(run_dir: Path) -> None:
+    """Remove old checkpoints, unless a training job may be reading one. That prunes as it saves."""
     if lock_holder(run_dir) is None:
         stored = yaml.safe_load((run_dir / SETTINGS).read_bytes())["checkpoint"]
         prune(run_dir, CheckpointConfig(**stored), protected_steps(run_dir))
-
-
-def _call(work: EvaluateSettings, log: Path, variables: Mapping[str, str]) -> int:
-    line = [sys.executable, "-P", "-m", "pretrain", "stage", "/dev/stdin", f"--step={work.step}"]
-    with (
-        log.open("ab") as file,
-        subprocess.Popen(
-            line, stdin=subprocess.PIPE, stdout=file, stderr=file, env=os.environ | variables
-        ) as process,
-    ):
-        assert process.stdin is not None
-        with process.stdin:
-            process.stdin.write(work.model_dump_json().encode())
-        while process.poll() is None and not stop_requested():
-            time.sleep(0.1)
-        process.kill()
-    if stop_requested():
-        raise StoppedError
-    return process.returncode
-
-
-def _cause(ending: str, log: Path) -> str:
-    refusals = [line for line in log_tail(log) if line.startswith("pretrain eval: ")]
-    return f"{refusals[-1].rstrip('.') if refusals else ending}; see {log}"

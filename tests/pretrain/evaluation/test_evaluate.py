@@ -14,7 +14,6 @@ from scipy import stats
 from data_prep.builtin import facts
 from pretrain.cli.main import main
 from pretrain.decoding import PCD
-from pretrain.evaluation.devices import run_parts
 from pretrain.evaluation.tasks import perplexity
 from pretrain.evaluation.tasks.corpus import documents, held_out
 from pretrain.evaluation.tasks.inside import look_inside
@@ -146,13 +145,6 @@ def test_two_devices_share_the_work(saved, tmp_path, capsys):
     options = ["--task=needle", "--lengths=256", "--samples=4", "--devices=2"]
     _, samples = run(saved("alibi"), tmp_path, *options)
     assert sorted(row["index"] for row in samples) == [0, 1, 2, 3]
-
-
-def test_the_part_that_fails_first_gives_the_exit_code(tmp_path, monkeypatch):
-    (tmp_path / "python").write_text('#!/bin/sh\n[ "$4" = --part=1/2 ] && exit 2\nexec sleep 60\n')
-    (tmp_path / "python").chmod(0o755)
-    monkeypatch.setattr("sys.executable", str(tmp_path / "python"))
-    assert run_parts([], 2) == 2
 
 
 def test_a_floor_under_the_gate(saved, tmp_path):

@@ -9,11 +9,11 @@ from data_prep.sources.inputs import find_files
 from pretrain.data.downloads import fetch
 from pretrain.data.staging import downloads, resolve
 from pretrain.evaluation.evaluate import _local
+from pretrain.evaluation.request import Evaluation
 from pretrain.evaluation.tasks.corpus import documents, held_out
-from pretrain.pipeline.stages import evaluation_of, plan_stages
+from pretrain.pipeline.stages import Machines, plan_stages
 from pretrain.runs.loading import load_config
 from pretrain.runs.rows import replace_rows
-from pretrain.slurm.site import SiteProfile
 from tests.pretrain.attempts import KEYS
 from tests.pretrain.small_runs import small_config
 
@@ -37,7 +37,7 @@ def test_one_url_gives_training_and_evaluation_each_its_own_split(
         _local("corpus", url)
     for download in downloads(config):
         fetch(download)
-    staged = evaluation_of(config, 1).evaluation.corpus
+    staged = Evaluation.of_run(config, 1).settings.corpus
     assert staged == _local("corpus", url)
     assert list(documents([held_out(staged)])) == ["validation"]
     trained_on = find_files([resolve(config, "corpus", url)], for_training=True)
@@ -59,7 +59,7 @@ def test_an_older_evaluation_is_done_unless_a_score_may_be_wrong(unbroken, data,
     config = small_config(data, run, *KEYS, "evaluation.tasks=perplexity", "evaluation.lengths=32")
 
     def stage():
-        return next(x for x in plan_stages(config, SiteProfile()) if x.label == "evaluate")
+        return next(x for x in plan_stages(config, Machines()) if x.label == "evaluate")
 
     (results := stage().output).parent.mkdir()
     for task, first_right in {"perplexity": 3, "lm-eval:arc_easy/acc": 3, "needle": 2}.items():

@@ -9,9 +9,8 @@ from data_prep.dataset import Dataset
 from data_prep.errors import DataError
 from data_prep.prepare import prepare
 from pretrain.errors import UserError
-from pretrain.pipeline.stages import plan_stages
+from pretrain.pipeline.stages import Machines, plan_stages
 from pretrain.runs.loading import load_config
-from pretrain.slurm.site import SiteProfile
 from tests.data_prep.corpora import TEXTS, digit_triples, json_lines, save_tokenizer, write_corpus
 from tests.data_prep.tokenization.test_loading import begin_as_released
 
@@ -23,7 +22,7 @@ def _in_scratch(tmp_path, monkeypatch):
 
 def labels(*keys):
     config = load_config("tiny", ["run_dir=run", "tracking.uri=off", *keys])
-    return [stage.label for stage in plan_stages(config, SiteProfile())]
+    return [stage.label for stage in plan_stages(config, Machines())]
 
 
 @pytest.mark.parametrize("key", ["data.tokenizer=./typo", "data.inputs=typo.jsonl"])

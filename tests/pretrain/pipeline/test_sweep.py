@@ -32,7 +32,7 @@ def test_the_configs_grids_multiply_the_command_lines(tmp_path):
         names(f"{tmp_path}/my.yaml", ["train.lr=1,fast"])
 
 
-@pytest.mark.parametrize("preset", ["study", "study-full", "study-360m"])
+@pytest.mark.parametrize("preset", ["study", "study-360m"])
 def test_the_study_has_the_ten_encodings_and_no_seed_that_chose_the_defaults(preset, tmp_path):
     study, tuning = (
         expand(name, [f"run_dir={tmp_path}"], on_one_machine=True)[1]
@@ -44,13 +44,13 @@ def test_the_study_has_the_ten_encodings_and_no_seed_that_chose_the_defaults(pre
     assert {config.seed for config in study}.isdisjoint(config.seed for config in tuning)
     assert study[0].evaluation.seed != tuning[0].evaluation.seed
     from_nothing = [x for x in study if not x.init_from]
-    assert len(by_run(study)) == (39 if preset == "study-full" else 27)
+    assert len(by_run(study)) == (39 if preset == "study" else 27)
     assert all((x.data, x.train) == (study[0].data, study[0].train) for x in from_nothing)
 
 
 @pytest.mark.parametrize(("key", "cells"), [("model.encoding=rope", 5), ("model.layers=3", 14)])
 def test_the_study_takes_other_models(tmp_path, key, cells):
-    assert len(expand("study", [f"run_dir={tmp_path}", key, "seed=0"], True)[1]) == cells
+    assert len(expand("study-360m", [f"run_dir={tmp_path}", key, "seed=0"], True)[1]) == cells
 
 
 @pytest.mark.parametrize("preset", ["tiny", "study", "study-360m", "compare-4k-64k"])
@@ -63,19 +63,17 @@ def test_a_presets_encodings_get_one_length_scale_and_rope_its_yarn_row(preset, 
 
 
 def test_the_studys_retrofit_starts_from_the_rope_of_its_seed(tmp_path, capsys):
-    cells = expand("study-full", [f"run_dir={tmp_path}", "seed=2"], on_one_machine=True)[1]
+    cells = expand("study", [f"run_dir={tmp_path}", "seed=2"], on_one_machine=True)[1]
     retrofits = {(x.seed, x.init_from.name, x.model.gape.strength) for x in cells if x.init_from}
     assert retrofits == {(2, "encoding=rope", 0.001)}
     assert len(by_run(cells)) == 15
     assert not [*tmp_path.iterdir(), *capsys.readouterr().err]
 
 
-def test_cells_that_differ_in_evaluation_share_a_run_unless_they_have_their_own(tmp_path, capsys):
+def test_cells_that_differ_in_evaluation_share_a_run_unless_they_follow_training(tmp_path, capsys):
     keys = [f"run_dir={tmp_path}", "seed=0,1", "evaluation.length_scale=null,reach"]
     assert names("tiny", keys) == ["seed=0", "seed=0", "seed=1", "seed=1"]
     assert len(set(names("tiny", [*keys, "evaluation.every=50"]))) == 4
-    (tmp_path / "seed=1,evaluation.length_scale=reach").mkdir()  # as release 0.1 named it
-    assert names("tiny", keys)[2:] == ["seed=1", "seed=1,evaluation.length_scale=reach"]
     assert not capsys.readouterr().err
     assert names("tiny", [keys[0], "evaluation.seed=0,1"]) == ["run", "run"]
     assert "differ in evaluation.seed" in capsys.readouterr().err

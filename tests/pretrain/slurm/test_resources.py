@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from pretrain.cli.main import main
+from pretrain.jobs import Job
 from pretrain.pipeline.stages import Stage
 from pretrain.slurm.record import Submission
 from pretrain.slurm.resources import slurm_job
@@ -31,7 +32,11 @@ PER_CPU = "DefMemPerCPU            = 4000\nSelectTypeParameters    = CR_CORE_MEM
 
 def job_of(site, folder, needs="a device", ranks=1):
     return slurm_job(
-        Stage("job", [], folder, False, folder, (), needs), site, ranks, folder / "a", []
+        Stage("job", Job(command="job"), folder, False, folder, (), needs),
+        site,
+        ranks,
+        folder / "a",
+        [],
     )
 
 
@@ -104,13 +109,10 @@ echo "$3 ${{4%.*}} $HF_TOKEN $FROM_SETUP $MLFLOW_TRACKING_URI" >> {notes}
 [[ $3 == train ]] || exit 0
 [[ $SLURM_RESTART_COUNT ]] || exit 75
 exec {python} -c '
-import os, pathlib
-from pretrain.pipeline import backlog, stage_settings
-from pretrain.runs.backlog import ARCHIVE_VARIABLE, PendingEvaluation
+import pathlib
+from pretrain.evaluation.live.step_jobs import STEP_JOBS, StepJobs
 from slurm_helpers import commands, script
-plan = stage_settings.read_stage_settings(pathlib.Path(stage_settings.STEP_JOBS))
-archive = pathlib.Path(os.environ[ARCHIVE_VARIABLE])
-job = backlog.step_job(plan, PendingEvaluation(plan.work.run_dir, 50), archive)
+job = StepJobs.model_validate_json(pathlib.Path(STEP_JOBS).read_bytes()).job(50)
 commands.submit(script.render(job))'
 """
 
@@ -129,8 +131,8 @@ def test_requeued_dependent_and_step_jobs_get_their_secrets(data, tmp_path):
     keys = [f"data.path={data}", f"run_dir={run}", "evaluation.every=50", f"tracking.uri={SERVER}"]
     assert main(["submit", "tiny", *keys, f"--site={saved(tmp_path / 'site.yaml', profile)}"]) == 0
     assert ending(Submission.load(run).stages[-1].job_id) == ("COMPLETED", 0)
-    until(lambda: "step-jobs" in notes.read_text(), 60)
+    until(lambda: notes.read_text().count("stage evaluate") == 2, 60)
     lines = [line.split() for line in notes.read_text().splitlines()]
-    assert sorted(x[0] for x in lines) == ["report", *["stage"] * 3, "train", "train"]
+    assert sorted(x[0] for x in lines) == [*["stage"] * 4, "train", "train"]
     assert {tuple(x[-3:]) for x in lines} == {(token, SECRET, SERVER)}
     assert leaks(run) == []

@@ -10,9 +10,9 @@ import pytest
 from pretrain.checkpoint.finding import find_checkpoint
 from pretrain.cli.main import main
 from pretrain.config.files import shipped
-from pretrain.pipeline.stages import plan_stages
+from pretrain.pipeline.stages import Machines, plan_stages
 from pretrain.runs.loading import load_config
-from pretrain.slurm.site import SiteProfile, seconds
+from pretrain.slurm.site import seconds
 from tests.data_prep.sources.test_remote import site as web  # noqa: F401
 from tests.pretrain.decoding.tiny import build, byte_tokenizer
 
@@ -57,7 +57,7 @@ def test_the_large_study_is_planned_and_scripted(texts, tmp_path, monkeypatch, c
     assert status == 0
     facts, score = (settings_of(tmp_path, scripts[x]) for x in ("tokenize-facts", "score"))
     assert facts["inputs"] == ["builtin:facts/documents=200000/length=4096"]
-    assert score["evaluation"]["lengths"] == [4096, 8192, 16384, 32768, 65536]
+    assert score["settings"]["lengths"] == [4096, 8192, 16384, 32768, 65536]
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_the_large_study_is_planned_and_scripted(texts, tmp_path, monkeypatch, c
 def test_results_are_looked_for_where_format_1_put_them(data, tmp_path, keys, folder):
     keys = [f"evaluation.{key}" for key in keys.split()]
     config = load_config("tiny", [f"run_dir={tmp_path}", f"data.path={data}", *keys])
-    outputs = {stage.label: stage.output for stage in plan_stages(config, SiteProfile())}
+    outputs = {stage.label: stage.output for stage in plan_stages(config, Machines())}
     assert outputs["evaluate"] == tmp_path / folder / "results.jsonl"
 
 

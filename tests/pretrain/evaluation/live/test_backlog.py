@@ -10,8 +10,8 @@ import pytest
 
 from pretrain.checkpoint.paths import checkpoint_path
 from pretrain.cli.main import main
+from pretrain.evaluation.request import Evaluation
 from pretrain.evaluation.store import Store
-from pretrain.pipeline.stages import evaluation_of
 from pretrain.report.runs import load_groups
 from pretrain.runs.backlog import PendingEvaluation, due_steps
 from pretrain.runs.rewinding import go_back
@@ -36,7 +36,7 @@ def die_once_saved(trainer):
 
 
 def take_the_last_steps_folder(trainer):
-    (taken := evaluation_of(trainer.spec.config, 6).out).mkdir()
+    (taken := Evaluation.of_run(trainer.spec.config, 6).out).mkdir()
     (taken / "samples.jsonl").touch()
 
 

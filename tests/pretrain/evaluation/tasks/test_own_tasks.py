@@ -10,11 +10,11 @@ import pytest
 
 from pretrain.cli.main import main
 from pretrain.errors import UserError
+from pretrain.evaluation.request import Evaluation
 from pretrain.hf.rescaled_model import _reads_rope
 from pretrain.hf.rescaling import Rescaling
 from pretrain.model.builtin_encodings import Rope
 from pretrain.model.from_config import architecture_from
-from pretrain.pipeline.stages import evaluation_of
 from pretrain.runs.loading import load_config
 from tests.pretrain.decoding.tiny import BASE, build
 from tests.pretrain.evaluation.test_evaluate import ids, run
@@ -90,9 +90,9 @@ def test_a_wrong_task_is_refused_before_the_model_loads(task, old, new, message,
 def test_a_chain_freezes_the_file_and_names_its_results_by_it(data):
     keys = [f"data.path={data}", "evaluation.tasks=rooms.py:Rooms", "evaluation.every=50"]
     assert main(["submit", "tiny", *keys, "--dry-run"]) == 0
-    out = evaluation_of(load_config("tiny", keys), 1).out
+    out = Evaluation.of_run(load_config("tiny", keys), 1).out
     Path("rooms.py").write_text(ROOMS.replace("100", "200"))
-    assert evaluation_of(load_config("tiny", keys), 1).out != out
+    assert Evaluation.of_run(load_config("tiny", keys), 1).out != out
     with tarfile.open(next(Path().glob("runs/tiny/slurm/frozen-*"))) as archive:
         (name,) = (x for x in archive.getnames() if x.endswith("rooms.py"))
         assert archive.extractfile(name).read().decode() == ROOMS
