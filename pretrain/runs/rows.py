@@ -22,7 +22,7 @@ def read_rows(path: Path, loads: Callable[[bytes], Any] = json.loads) -> Iterato
         for number, line in enumerate(file, 1):
             if (row := parse_line(line, loads)) is not None:
                 yield row
-            elif line.endswith(b"\n") and not line.isspace():
+            elif is_damaged(line):
                 raise UserError(f"{path}:{number}: not a valid row; remove that line")
 
 
@@ -33,6 +33,11 @@ def parse_line(line: bytes, loads: Callable[[bytes], Any] = json.loads) -> Row |
     except (ValueError, RecursionError):
         return None
     return row if isinstance(row, dict) else None
+
+
+def is_damaged(line: bytes) -> bool:
+    """Whether a line that did not parse has lost a row. A blank or cut-off one has not."""
+    return line.endswith(b"\n") and not line.isspace()
 
 
 def append_rows(path: Path, rows: Iterable[Row]) -> None:
