@@ -8,6 +8,11 @@ from pretrain.errors import UserError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run_dir", metavar="RUN", type=Path, help="a run's folder, or a sweep's")
     parser.add_argument(
+        "--to",
+        metavar="NAME",
+        help="only this: mlflow or tensorboard (default: MLflow, and any that the run turned on)",
+    )
+    parser.add_argument(
         "--uri", help="MLflow's tracking URI (default: MLFLOW_TRACKING_URI, else the run's own)"
     )
     parser.add_argument(
@@ -20,34 +25,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from pretrain.runs.folder import IDENTITY
     from pretrain.slurm.record import runs_in
-    from pretrain.tracking.store import StoreError
+    from pretrain.tracking.choosing import names_to_sync
+    from pretrain.tracking.destination import StoreError
 
-    runs, failures = runs_in(options.run_dir), 0
-    if runs == [options.run_dir]:
-        return _sync(options.run_dir, options)
+    runs, failures, down = runs_in(options.run_dir), 0, dict[str, str]()
+    is_sweep = runs != [options.run_dir]
     for run_dir in runs:
-        print(run_dir, flush=True)
-        if not (run_dir / IDENTITY).exists():
-            print("It has not begun to train.")
-            continue
+        if is_sweep:
+            print(run_dir, flush=True)
+            if not (run_dir / IDENTITY).exists():
+                print("It has not begun to train.")
+                continue
         try:
-            _sync(run_dir, options)
-        except StoreError:  # the other runs would only wait for the same failure
-            raise
+            for name in names_to_sync(run_dir, options.to, options.uri):
+                try:
+                    if name not in down:  # the other runs would only wait for the same failure
+                        _sync(name, run_dir, options)
+                except StoreError as error:
+                    other = ", or give another --uri or --experiment," * (name == "mlflow")
+                    down[name] = f"cannot upload to {error}. Mend that{other} and sync again"
         except UserError as error:
+            if not is_sweep:
+                raise
             print(error, file=sys.stderr)
             failures += 1
+    if down:
+        raise UserError(f"{'; '.join(down.values())}: it goes on where it stopped")
     if failures:
         raise UserError(f"{failures:,} of the {len(runs):,} runs were not uploaded, as said above")
 
 
-def _sync(run_dir: Path, options: argparse.Namespace) -> None:
+def _sync(name: str, run_dir: Path, options: argparse.Namespace) -> None:
+    from pretrain.tracking.choosing import destination_named
     from pretrain.tracking.upload import sync
 
-    done = sync(run_dir, options.uri, options.experiment)
+    done = sync(destination := destination_named(name, run_dir, options.uri, options.experiment))
     if done.damaged_lines:
         print(f"Left out {done.damaged_lines:,} damaged lines of metrics.jsonl.", file=sys.stderr)
     print(
-        f"Sent {done.values:,} values to {done.uri}. "
+        f"Sent {done.values:,} values to {destination.place}. "
         f"Run {done.run_id} is {done.status}, at step {done.step or 0:,}."
     )

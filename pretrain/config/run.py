@@ -65,6 +65,8 @@ class TrackingConfig(Section):
     """MLflow's experiment."""
     group: str | None = None
     """An MLflow tag, `group`, for runs that belong together. A sweep sets it."""
+    tensorboard: bool = False
+    """Also write TensorBoard's event files, in `run_dir/tensorboard`."""
     gates_every: StepsOrZero = 50
     """Steps between gate statistics. The first and last step have them too. 0 turns them off."""
 

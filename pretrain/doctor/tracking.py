@@ -9,7 +9,9 @@ import psutil
 
 from pretrain.config import Config
 from pretrain.tracking.address import Address, choose_address, default_address
-from pretrain.tracking.store import StoreError, connected, sqlite_path
+from pretrain.tracking.choosing import training_destinations
+from pretrain.tracking.destination import StoreError
+from pretrain.tracking.store import connected, sqlite_path
 
 from .finding import Finding
 
@@ -18,9 +20,10 @@ _OFFLINE = "or train with tracking.uri=off and upload later with `pretrain sync 
 
 
 def check(config: Config) -> Iterator[Finding]:
+    training_destinations(config)  # refuses one whose library is missing
     address = choose_address(config.run_dir, config.tracking.uri)
     if address is None:
-        yield Finding("skip", "tracking is off")
+        yield Finding("skip", "MLflow is off")
         return
     try:
         yield _ask(address, config.tracking.experiment)

@@ -1,4 +1,4 @@
-"""MLflow as a mirror of the run folder. Only the process that uploads imports it."""
+"""Mirror a run's folder in MLflow or TensorBoard. Only a process that uploads imports those."""
 
 from .mirror import mirroring, tracking_uri
 

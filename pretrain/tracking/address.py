@@ -20,7 +20,7 @@ class Address:
     shown: str
     """Without credentials: the only form that may be printed or saved."""
     uri: str = dataclasses.field(repr=False)
-    """For MLflow's client."""
+    """The form that MLflow's client is given."""
     environment: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
     secrets: tuple[str, ...] = dataclasses.field(default=(), repr=False)
 
@@ -54,7 +54,7 @@ def sqlite_address(path: Path) -> Address:
 
 
 def _parse(uri: str) -> Address:
-    """MLflow judges the URI, since plugins add schemes. We refuse slips, and what could leak."""
+    """Split off the credentials, and refuse slips. Any scheme passes, since plugins add some."""
     if not (match := re.fullmatch(r"([A-Za-z][\w+.-]*)://(.+)", uri, re.DOTALL)):
         # Such as SageMaker's ARN. MLflow would take HOST or HOST:PORT for a folder.
         if not re.fullmatch(r"databricks(-uc)?|[A-Za-z][\w+.-]*:(?!\d+(/|$))[^@?#;]+", uri):

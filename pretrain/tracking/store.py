@@ -13,6 +13,7 @@ from typing import Any
 from pretrain.errors import UserError
 
 from .address import Address, sqlite_address
+from .destination import StoreError
 
 _DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -20,10 +21,6 @@ _DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
-
-
-class StoreError(UserError):
-    """Whatever went wrong with MLflow, in one line without credentials."""
 
 
 @contextlib.contextmanager
@@ -60,7 +57,7 @@ def sqlite_path(address: Address) -> Path | None:
 
 
 def _create_store(path: Path) -> None:
-    """Making the tables takes seconds, and a store that is left half made never opens again."""
+    """Create a SQLite store atomically: one that is left half made never opens again."""
     from mlflow import MlflowClient
 
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -27,7 +27,7 @@ from pretrain.parallel.layout import check_layout
 from pretrain.runs import init_from, resuming
 from pretrain.runs.folder import check_fresh_start, check_run_folder
 from pretrain.runs.rewinding import rewind_target
-from pretrain.tracking import tracking_uri
+from pretrain.tracking.choosing import training_destinations
 
 
 class RunSpec(NamedTuple):
@@ -79,7 +79,7 @@ class RunSpec(NamedTuple):
 def check_config(config: Config, for_gpu: bool | None = None) -> tuple[UserCode, str]:
     """The checks that need no data. Return the user's own classes, and the attention backend."""
     check_layout(config)
-    tracking_uri(config)
+    training_destinations(config)
     user = load_user_code(config.model)
     sizes = architecture_from(config, 1)
     decays = try_parts(config, sizes, user.classes)

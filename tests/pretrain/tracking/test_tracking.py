@@ -25,10 +25,11 @@ from pretrain.runs.folder import open_run_folder, read_record
 from pretrain.runs.lock import locked
 from pretrain.runs.metrics import append_metrics, read_metrics
 from pretrain.runs.rewinding import go_back
-from pretrain.tracking import mirror, mirroring, tracking_uri
+from pretrain.tracking import mirror, mirroring, tracking_uri, upload
 from pretrain.tracking.address import choose_address
-from pretrain.tracking.store import connected
-from pretrain.tracking.upload import RestartedError, Upload, _mlflow_name, sync
+from pretrain.tracking.choosing import destination_named
+from pretrain.tracking.to_mlflow import _mlflow_name
+from pretrain.tracking.upload import RestartedError, Upload
 from tests.pretrain.tracking.mlflow_server import Relay, dead_port, eventually, mlflow_server
 
 PASSWORD = "s3cr3t@Zq/7#k?w :é"
@@ -106,6 +107,10 @@ class Run:
 @pytest.fixture
 def run(tmp_path, port):
     return Run(tmp_path / "my run", f"http://127.0.0.1:{port}")
+
+
+def sync(folder, uri=None):
+    return upload.sync(destination_named("mlflow", folder, uri))
 
 
 def losses(last):
@@ -194,7 +199,7 @@ def test_an_upload_that_broke_inside_a_row_goes_on_even_after_a_rewind(run, rela
     run.train(2, 3, **dict.fromkeys(gates, 0.25))
     batches = itertools.count(1)
     relay.fault = lambda path, body: fate if b"gates/" in body and next(batches) == 2 else None
-    with pytest.raises(UserError, match=f"cannot upload to {relay.uri}"):
+    with pytest.raises(UserError, match=f"^{relay.uri}: "):
         sync(run.folder, relay.uri)
     run.open(1)
     run.train(2, 3, **dict.fromkeys(gates, 0.5))
@@ -206,13 +211,13 @@ def test_an_upload_that_broke_inside_a_row_goes_on_even_after_a_rewind(run, rela
 
 
 def test_a_live_run_can_be_synced_beside_its_own_mirror(run):
-    with locked(run.folder), connected(choose_address(run.folder, run.uri)) as client:
-        run.open()
+    run.open()
+    with locked(run.folder), Upload.to(destination_named("mlflow", run.folder, run.uri)) as own:
         run.train(1, 2)
-        own = Upload(client, run.folder)
         with (run.folder / "metrics.jsonl").open("a", buffering=1) as file:
             print('{"step": 3, "lo', end="", file=file, flush=True)
-            assert sync(run.folder, run.uri)[2:] == ("RUNNING", 2, 2, 0)
+            done = sync(run.folder, run.uri)
+            assert (done.status, done.step, done.values, done.damaged_lines) == ("RUNNING", 2, 2, 0)
             print(f'ss": {1 / 3}}}', file=file)
         own.catch_up()
         assert run.history() == losses(3)
@@ -225,7 +230,7 @@ def test_a_live_run_can_be_synced_beside_its_own_mirror(run):
 def test_two_uploaders_that_begin_at_once_make_one_run(run, relay):
     def overtake(path, body):
         if path.endswith("runs/create"):
-            Upload(run.client, run.folder).catch_up()
+            sync(run.folder, run.uri)
 
     run.open()
     run.train(1, 2)
@@ -245,7 +250,7 @@ def test_a_run_deleted_in_mlflow_comes_back_whole_and_a_deleted_experiment_is_na
         sync(run.folder, run.uri)
 
 
-def test_a_plugins_uri_reaches_mlflow_as_written(run, port, monkeypatch):
+def test_a_plugins_uri_reaches_mlflow_as_written(run, port, monkeypatch, capsys):
     from mlflow import get_tracking_uri
     from mlflow.tracking._tracking_service import utils
 
@@ -256,7 +261,7 @@ def test_a_plugins_uri_reaches_mlflow_as_written(run, port, monkeypatch):
         name: x for name, x in utils._tracking_store_registry._registry.items() if name != "arn"
     }
     monkeypatch.setattr(utils._tracking_store_registry, "_registry", stores)
-    with pytest.raises(UserError, match=f"cannot upload to {arn}: .*unsupported URI"):
+    with pytest.raises(UserError, match=f"^{arn}: .*unsupported URI"):
         sync(run.folder, arn)
 
     def plugin(store_uri, **_):
@@ -264,7 +269,8 @@ def test_a_plugins_uri_reaches_mlflow_as_written(run, port, monkeypatch):
         return stores["http"](run.uri)
 
     stores["arn"] = plugin
-    assert sync(run.folder, arn).uri == arn
+    assert main(["sync", str(run.folder), "--uri", arn]) == 0
+    assert f"values to {arn}. " in capsys.readouterr().out
     assert run.history() == losses(2)
 
 
@@ -280,7 +286,8 @@ def test_a_run_that_a_store_refuses_goes_into_another_experiment(run, relay, cap
         f"/Shared/{run.experiment}",
     )
     assert main(line) == 2
-    assert "--experiment" in capsys.readouterr().err
+    error = capsys.readouterr().err
+    assert f"cannot upload to {relay.uri}: " in error and "--experiment" in error
     assert main([*line, "--experiment", run.experiment]) == 0
     assert run.history() == losses(2)
     run.open(2)  # with the name that works
@@ -335,16 +342,16 @@ def test_mlflow_takes_any_name_once_it_is_made_legal(name):
 
 def test_a_catch_up_takes_no_more_memory_for_more_rows(run):
     run.open()
-    client, peaks, sent = run.client, [], []
-    upload = Upload(client, run.folder)
-    client.log_batch = lambda _, metrics, **__: sent.append(len(metrics))
-    for first, last in ((1, 3000), (3001, 33_000)):
-        with (run.folder / "metrics.jsonl").open("a") as file:
-            file.writelines(f'{{"step": {n}, "loss": 0.5}}\n' for n in range(first, last + 1))
-        tracemalloc.start()
-        upload.catch_up()
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
+    destination, peaks, sent = destination_named("mlflow", run.folder, run.uri), [], []
+    with Upload.to(destination) as own:
+        destination._client.log_batch = lambda _, metrics, **__: sent.append(len(metrics))
+        for first, last in ((1, 3000), (3001, 33_000)):
+            with (run.folder / "metrics.jsonl").open("a") as file:
+                file.writelines(f'{{"step": {n}, "loss": 0.5}}\n' for n in range(first, last + 1))
+            tracemalloc.start()
+            own.catch_up()
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
     assert sum(sent) == 33_000
     assert peaks[1] < 1.5 * peaks[0]
 
