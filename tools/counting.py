@@ -1,4 +1,4 @@
-"""Count what a block of code asks of a device: launches, messages, and reads on the host.
+"""Count what a block of code asks of a device: launches, bytes, messages, and reads on the host.
 
     with Counting("cuda") as counting:
         attention(q, k, v).sum().backward()
@@ -9,6 +9,7 @@ the CPU raises.
 """
 
 import contextlib
+import math
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -28,6 +29,11 @@ from decay_attention.context import all_to_all
 
 _FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
 _COPIES = {"_to_copy", "copy_"}
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
+# These do not read their first argument, or only as much of it as they return.
+_OVERWRITE = {"copy_", "fill_", "zero_", "zeros_like", "ones_like", "full_like"}
+_OVERWRITE |= {"new_zeros", "new_ones", "new_full"}
+_LOOK_UP = {"embedding", "gather", "index", "index_select"}
 # What a rank sends for each byte of the first argument, if a collective of n goes around a ring.
 _SENT: dict[str, Callable[[int], float]] = {
     "allreduce_": lambda n: 2 * (n - 1) / n,
@@ -39,17 +45,21 @@ _SENT: dict[str, Callable[[int], float]] = {
 
 
 class WrongDeviceError(RuntimeError):
-    pass
+    """An operation got a tensor that is not on the counted device."""
 
 
 class Counting(TorchDispatchMode):
+    """A context that counts the operations on one type of device."""
+
     def __init__(self, device_type: str) -> None:
         super().__init__()
         self.device_type, self.sends, self.bytes_sent = device_type, 0, 0
         self.launches: Counter[str] = Counter()  # by operation or Triton kernel
         self.collectives: Counter[str] = Counter()
+        # Bytes read and written by each operation, outside matrix products and attention.
+        self.bytes_moved: Counter[str] = Counter()
         self.host_reads: Counter[str] = Counter()  # by file and line
-        self._patches = contextlib.ExitStack()
+        self._patches, self._in_attention = contextlib.ExitStack(), False
 
     def totals(self) -> dict[str, int]:
         return {
@@ -58,6 +68,7 @@ class Counting(TorchDispatchMode):
             "collectives": self.collectives.total(),
             "bytes_sent": self.bytes_sent,
             "host_reads": self.host_reads.total(),
+            "bytes_moved": self.bytes_moved.total(),
         }
 
     def __enter__(self) -> Self:
@@ -78,7 +89,8 @@ class Counting(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op.overloadpacket.__name__, kwargs or {}
         if op.namespace == operators.__package__:
-            with self._inside():  # its real body, where `meta` would take its fake
+            # Its real body, where `meta` would take its fake.
+            with self._inside(), mock.patch.object(self, "_in_attention", True):
                 return getattr(all_to_all if name == "exchange" else operators, name)(
                     *args, **kwargs
                 )
@@ -98,11 +110,20 @@ class Counting(TorchDispatchMode):
             self._count_message(name, args)
         elif not (op.is_view or name in _FREE or torch.Tag.inplace_view in op.tags):
             self.launches[name] += any(map(self._on_device, _tensors(result)))
+            if not (self._in_attention or name in _PRODUCTS):
+                self.bytes_moved[name] += self._bytes_moved(name, args, kwargs, result)
         return result
+
+    def _bytes_moved(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+        """The size of an operation's inputs and results, as if each were passed over once."""
+        if name in _OVERWRITE | _LOOK_UP:
+            args = (result if name in _LOOK_UP else None, *args[1:])
+        tensors = _tensors(args, kwargs | {"out": None}, result)
+        return sum(map(_distinct_bytes, filter(self._on_device, tensors)))
 
     @contextlib.contextmanager
     def _inside(self) -> Iterator[None]:
-        """torch turns a mode off while it handles an operation."""
+        """Go on counting inside an operation, where torch turns a mode off."""
         super().__enter__()
         try:
             yield
@@ -113,7 +134,7 @@ class Counting(TorchDispatchMode):
         return tensor.device.type == self.device_type
 
     def _check_devices(self, name: str, tensors: list[Tensor]) -> None:
-        """`meta` itself lets some of these pass."""
+        """Refuse tensors on another device, some of which `meta` itself lets pass."""
         if stray := [x for x in tensors if not self._on_device(x)]:
             raise WrongDeviceError(
                 f"{_caller()}: {name} got a tensor of {list(stray[0].shape)} on {stray[0].device}, "
@@ -149,7 +170,7 @@ class Counting(TorchDispatchMode):
 
 
 class CountingMessages(Counting):
-    """Only messages. The rest costs several times the CPU backend's own work."""
+    """Count only messages, since the rest costs several times the CPU backend's own work."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.namespace in ("c10d", operators.__package__):
@@ -159,6 +180,12 @@ class CountingMessages(Counting):
 
 def _tensors(*values: Any) -> list[Tensor]:
     return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
+
+
+def _distinct_bytes(x: Tensor) -> int:
+    """A tensor's size, without the repeats of an expanded dimension."""
+    sizes = (size for size, stride in zip(x.shape, x.stride(), strict=True) if stride or not size)
+    return x.element_size() * math.prod(sizes)
 
 
 def _zeros_on_host(value: Any) -> Any:

@@ -3,8 +3,8 @@
     python tools/rehearse.py CONFIG [KEY=VALUE ...] [--json]
 
 Tensors are on torch's `meta` device, where they have shapes and no values, and the other ranks are
-torch's fake process group. Nothing is compiled, and DeepSpeed is left out. It exits 1 if a value is
-read on the host, or a tensor is on the wrong device.
+torch's fake process group. Nothing is compiled, and of DeepSpeed only the bytes of ZeRO-1's sums
+of gradients count. It exits 1 if a value is read on the host, or a tensor is on the wrong device.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -77,7 +78,25 @@ def rehearse(config: Config) -> tuple[str, Counting]:
         weights = AuxiliaryWeights(scale, config.train.reach_penalty)
         with Counting(META.type) as counting:
             run_pipeline_schedule(model, config, [batch], scale, weights)
+        if config.parallel.zero_stage == 1 and config.train.dtype == "bfloat16":
+            with Counting(META.type) as sums:
+                _sum_gradients(model)
+            counting.bytes_moved += sums.bytes_moved
     return backend, counting
+
+
+def _sum_gradients(model: torch.nn.Module) -> None:
+    """Add each gradient to a float32 total, by the method that ZeRO-1 calls in a backward pass."""
+    from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+
+    parameters = list(model.parameters())
+    zero = SimpleNamespace(
+        fp32_groups_gradients=[[x.new_empty(x.numel(), dtype=torch.float32) for x in parameters]],
+        fp32_groups_has_gradients=[[False] * len(parameters)],
+        autoep_folding_tp_group=None,
+    )
+    for index, parameter in enumerate(parameters):
+        BF16_Optimizer._update_hp_grad(zero, parameter, 0, index, clear_lp_grads=False)
 
 
 @contextlib.contextmanager
@@ -104,7 +123,7 @@ def _one_of_many_gpus(ranks: int) -> Iterator[None]:
 
 
 def _packed_documents(config: Config) -> Batch:
-    """A short document and a long one in each sequence, so that every ring hop has work."""
+    """A batch with a short document and a long one in each row, so that every hop has work."""
     length = config.train.seq_len
     tokens = np.zeros(length, np.int64)
     window = Window(tokens, tokens, np.arange(length) == 1)
