@@ -20,6 +20,7 @@ def form_groups(parallel: ParallelConfig, device: torch.device) -> None:
     patches.skip_rng_tracker()
     patches.skip_native_builds()
     patches.silence_memory_report()
+    patches.add_gradients_without_a_copy()
     patches.pass_layer_input_by_position()
     patches.default_to_the_tensor_group()
     sizes = (parallel.tensor, parallel.context, parallel.pipeline)

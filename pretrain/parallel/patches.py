@@ -56,6 +56,22 @@ def silence_memory_report() -> None:
     bf16_optimizer.see_memory_usage = lambda *_, **__: None
 
 
+def add_gradients_without_a_copy() -> None:
+    """Have ZeRO-1 add each bfloat16 gradient straight to its float32 sum.
+
+    It would first write a float32 copy: 18 bytes moved a parameter, where 10 give the same bits.
+    """
+
+    def add(zero: Any, parameter: Any, group: int, index: int, clear_lp_grads: bool) -> None:
+        if (gradient := parameter.grad) is not None:
+            parameter._hp_grad = zero.fp32_groups_gradients[group][index].add_(gradient.view(-1))
+            zero.fp32_groups_has_gradients[group][index] = True
+            if clear_lp_grads:
+                gradient.zero_()
+
+    bf16_optimizer.BF16_Optimizer._update_hp_grad = add
+
+
 def allow_under_zero(optimizer: type) -> None:
     """ZeRO refuses an optimizer that is not on its list, or at best warns of it in every run."""
     if optimizer not in ZERO_SUPPORTED_OPTIMIZERS:

@@ -1,10 +1,13 @@
 """Each patch is still needed: without it, training fails or goes wrong."""
 
+import collections
 import inspect
 import os
 import re
 
 import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.pretrain.small_runs import new_trainer, small_config
 from tests.ranks import on_ranks
@@ -64,3 +67,44 @@ def test_deepspeed_still_asks_for_mlflow():
 
 def test_the_gradient_is_wrong_without_reconciling(without):
     assert without("reconcile_tensor_parallelism") < 0.99 * without(None)
+
+
+def summed_gradients(config):
+    """With DeepSpeed's own method and then ours: what it casts, and the sums before the step."""
+    from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+
+    theirs, results = BF16_Optimizer._update_hp_grad, []
+    for patched in (False, True):
+        trainer = new_trainer(config)
+        zero, given, sums = trainer.engine.optimizer, collections.defaultdict(list), []
+        add, casts = BF16_Optimizer._update_hp_grad if patched else theirs, Casts()
+
+        def watched(parameter, *place, add=add, zero=zero, given=given, casts=casts, **options):
+            given[place].append(parameter.grad.double().flatten())
+            with casts:
+                add(zero, parameter, *place, **options)
+
+        zero._update_hp_grad, zero.clear_hp_grads = watched, lambda: None
+        trainer.train_step()
+        for (group, index), gradients in given.items():
+            assert len(gradients) == config.micro_batches > 2
+            sums.append((zero.fp32_groups_gradients[group][index], sum(gradients)))
+        results.append((casts.count, *map(torch.cat, zip(*sums, strict=True))))
+    return results
+
+
+class Casts(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += function is torch.ops.aten._to_copy.default
+        return function(*args, **kwargs or {})
+
+
+def test_gradients_are_summed_to_the_same_bits_without_deepspeeds_copy(data, tmp_path):
+    keys = "train.dtype=bfloat16 parallel.zero=1 train.micro_batch=1 train.seq_len=16 train.clip=0"
+    config = small_config(data, tmp_path, *keys.split())
+    (((their_casts, theirs, _), (our_casts, ours, exact)),) = on_ranks(1, summed_gradients, config)
+    assert their_casts > 0 == our_casts
+    assert torch.equal(ours, theirs)
+    assert (ours - exact).norm() < 2**-24 * exact.norm()
