@@ -34,8 +34,13 @@ def summed_cross_entropy(
     return _ChunkedLoss.apply(hidden, weight, targets, *settings)
 
 
-def chunk_tokens(rows: int, device: str) -> int:
-    return max(256, CHUNK_LOGITS[device] // rows)
+def chunk_tokens(tokens: int, rows: int, device: str) -> int:
+    """Return the size of equal chunks that have at most twice `CHUNK_LOGITS` logits each.
+
+    A short last chunk would cost as much as any other in its pass over the weight's gradient.
+    """
+    most = max(256, 1 << (CHUNK_LOGITS[device] // rows).bit_length())  # divides the usual lengths
+    return math.ceil(tokens / math.ceil(tokens / most))
 
 
 def _normaliser(logits: Tensor, targets: Tensor, real_rows: int) -> Tensor:
@@ -86,14 +91,9 @@ class _ChunkedLoss(torch.autograd.Function):
         real_rows = min(max(vocab_size - first_row, 0), len(weight))
         counted, targets = targets != IGNORED, targets - first_row
         losses = hidden.new_zeros(2, dtype=torch.float32)
-        d_weight = None
-        if training:
-            d_hidden = torch.empty_like(hidden)
-            if weight.requires_grad:
-                d_weight = torch.zeros_like(weight, dtype=losses.dtype)
-            ctx.save_for_backward(d_hidden, d_weight)
+        d_hidden, d_weight = torch.empty_like(hidden), None
 
-        size = chunk_tokens(len(weight), hidden.device.type)
+        size = chunk_tokens(len(hidden), len(weight), hidden.device.type)
         for start in range(0, len(hidden), size):
             chunk = slice(start, start + size)
             logits = hidden[chunk] @ weight.T
@@ -109,6 +109,9 @@ class _ChunkedLoss(torch.autograd.Function):
                 torch.mm(d_logits, weight, out=d_hidden[chunk])
                 if d_weight is not None:
                     d_weight += d_logits.T @ hidden[chunk]
+                elif weight.requires_grad:
+                    d_weight = (d_logits.T @ hidden[chunk]).float()
+        ctx.save_for_backward(d_hidden, d_weight)
         ctx.mark_non_differentiable(losses)
         return losses.sum(), losses
 

@@ -74,7 +74,7 @@ def _activations(model: ModelSizes, config: Config, stage: PipelineStage, device
     # The backward pass of attention works in float32.
     working = stage.tokens * (4 * 6 * (q + kv) + _visiting(config, kv, size))
     if stage.last:
-        logits = min(stage.tokens, chunk_tokens(stage.rows, device)) * stage.rows
+        logits = chunk_tokens(stage.tokens, stage.rows, device) * stage.rows
         table = 0 if config.train.only_gates else (8 + size) * stage.table
         loss = 4 * stage.tokens * size * sizes.width + (2 * size + 4 * (not fused)) * logits + table
         working = max(working, loss)

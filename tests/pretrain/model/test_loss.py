@@ -16,7 +16,7 @@ def sharded_loss(hidden, weight, targets, vocab_size, z):
         )
         (0.5 * total).backward()
     shapes = {tuple(shape) for event in profile.events() for shape in event.input_shapes}
-    assert (256, len(own)) in shapes
+    assert (234, len(own)) in shapes
     assert (len(hidden), len(own)) not in shapes
     assert total == parts.sum()
     return parts, hidden.grad, own.grad
@@ -71,3 +71,11 @@ def test_the_scale_is_not_rounded_to_bfloat16():
     scale = 1 / 1021  # which bfloat16 misses by 0.3%
     ((unscaled, scaled),) = on_ranks(1, gradients_at_scales, scale)
     assert torch.equal(scaled, (unscaled.float() * scale).bfloat16())
+
+
+@pytest.mark.parametrize("tokens", [100, 8192, 9000, 65_536])
+@pytest.mark.parametrize("rows", [12_608, 50_304, 151_936])
+def test_no_chunk_is_short_or_much_too_large(tokens, rows):
+    sizes = [len(x) for x in torch.empty(tokens).split(loss.chunk_tokens(tokens, rows, "cuda"))]
+    assert min(sizes) >= 0.99 * max(sizes)
+    assert max(sizes) * rows <= 2 * loss.CHUNK_LOGITS["cuda"]
