@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, logsigmoid, relu, softplus
-from torch.utils.checkpoint import checkpoint
 
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
 
@@ -252,13 +251,52 @@ class Gate(nn.Module):
         with torch.autocast(x.device.type, enabled=False):
             if x.ndim == 4:
                 return (x * weight[:, None]).sum(-1) + bias[:, None]
-            if x.dtype == torch.float32 or not torch.is_grad_enabled():
-                return _project(x, weight, bias)
-            # Autograd would keep the float32 copy of x, which is twice the size of x.
-            return checkpoint(
-                _project, x, weight, bias, use_reentrant=False, preserve_rng_state=False
-            )
+            if x.dtype != torch.bfloat16 or not self.training:
+                return linear(x.float(), weight, bias).mT
+            if x.stride(0) < x.stride(1):  # tokens lie first, as in the trainer: spare a copy
+                return (_Projection.apply(x.transpose(0, 1), weight) + bias).permute(1, 2, 0)
+            return (_Projection.apply(x, weight) + bias).mT
 
 
-def _project(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return linear(x.float(), weight, bias).mT
+class _Projection(torch.autograd.Function):
+    """x @ weight.T in float32, for a bfloat16 x, of which neither pass makes a float32 copy.
+
+    Each float32 factor is split into bfloat16 terms, whose products are exact in float32.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        terms = _bfloat16_terms(weight, 0)
+        ctx.save_for_backward(x, terms)
+        products = _float32_product(x.flatten(0, 1), terms.T)
+        return products.view(*x.shape[:2], _TERMS, -1).sum(2)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor]:
+        x, terms = ctx.saved_tensors
+        d_terms = _bfloat16_terms(d_out.flatten(0, 1), 1)
+        d_weight = _float32_product(x.flatten(0, 1).T, d_terms).T.unflatten(0, (_TERMS, -1)).sum(0)
+        # Each term meets each in one product, so that the sum is rounded only once.
+        each = terms.unflatten(0, (_TERMS, 1, -1)).expand(-1, _TERMS, -1, -1).flatten(0, 2)
+        return (d_terms.repeat(1, _TERMS) @ each).view(x.shape), d_weight
+
+
+_TERMS = 3  # float32 has 24 significant bits, and bfloat16 has 8
+
+
+def _bfloat16_terms(x: Tensor, dim: int) -> Tensor:
+    """Split a float32 tensor into bfloat16 ones that add up to it, joined along `dim`."""
+    terms = []
+    for _ in range(_TERMS - 1):
+        # A mask, since Inductor would skip the rounding of a cast there and back.
+        terms.append((x.view(torch.int32) & -(1 << 16)).view(torch.float32))
+        x = x - terms[-1]
+    return torch.cat([*terms, x], dim).bfloat16()
+
+
+def _float32_product(a: Tensor, b: Tensor) -> Tensor:
+    """Multiply bfloat16 matrices, and return the float32 sums without rounding them."""
+    if a.is_meta or (a.is_cuda and torch.cuda.get_device_properties(a.device).major >= 8):
+        return torch.mm(a, b, out_dtype=torch.float32)
+    return a.float() @ b.float()  # torch has that kernel for no other device

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
+from decay_attention.operators import forward_operator
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
 from pretrain.model.builtin_encodings import Constant
 from pretrain.planning.plan import make_plan
@@ -140,3 +141,23 @@ def test_the_largest_preset_stays_within_its_budget():
     assert (found["code"], found["host_reads"], found["backend"]) == (0, 0, "triton")
     assert found["launches"] <= 14_000
     assert 0 < found["sends"] <= 400
+
+
+def test_bytes_are_counted_outside_products_and_attention(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    from counting import Counting
+
+    x, total = torch.zeros(1, 1, 10, 8, dtype=torch.bfloat16), torch.zeros(10, 8)
+    row, ids = total[0].expand(10, 8), torch.zeros(3, dtype=torch.long)
+    with Counting("cpu") as counting:
+        total.add_(x[0, 0]).copy_(row) @ total.T
+        torch.nn.functional.embedding(ids, total)
+        forward_operator(x, x, x, *[None] * 10, 0.0, "cpu", None, "ring")
+    assert counting.bytes_moved == {"add_": 800, "copy_": 32 + 320, "embedding": 24 + 2 * 96}
+
+
+def test_a_gate_moves_no_float32_copy_of_its_input():
+    keys = f"{SMALL} parallel.zero=1 train.seq_len=4096 train.micro_batch=2 model.width=1024"
+    plain, gated = rehearsed(*(f"{keys} model.encoding={x}" for x in ("alibi", "alibi+qdecay")))
+    x = 2 * 4096 * 1024 * 2  # bytes. Adding up its gradients moves 3 x, and so would each copy
+    assert 3 * x < gated["bytes_moved"] - plain["bytes_moved"] < 5 * x

@@ -155,3 +155,26 @@ def test_a_gate_keeps_no_float32_copy_of_its_input(compiled):
     torch.testing.assert_close(out, expected.float())
     for ours, theirs in zip(found, torch.autograd.grad(expected, exact, d_out), strict=True):
         torch.testing.assert_close(ours, theirs.bfloat16())
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "inductor"])
+def test_a_float32_gate_on_bfloat16_inputs_is_as_near_to_float64_as_float32_is(compiled):
+    torch.manual_seed(0)
+    gate = Gate(64, torch.randn(4))
+    nn.init.normal_(gate.weight)
+    x, d_out = torch.randn(2, 50, 64).bfloat16().requires_grad_(), torch.randn(2, 4, 50)
+    leaves = (x, gate.weight, gate.bias)
+
+    def with_gradients(out):
+        return out, *torch.autograd.grad(out, leaves, d_out.to(out.dtype))
+
+    def plain(dtype):
+        return with_gradients(nn.functional.linear(*(y.to(dtype) for y in leaves)).mT)
+
+    found = with_gradients((torch.compile(gate) if compiled else gate)(x, slice(0, 4)))
+    for ours, single, exact in zip(found, plain(torch.float32), plain(torch.float64), strict=True):
+        assert ours.dtype == single.dtype
+        if ours.dtype == torch.bfloat16:  # of 6,400 values, one or two may round the other way
+            assert (ours != exact).sum() <= 2
+        else:
+            assert (ours - exact).norm() <= 1.5 * (single - exact).norm()
