@@ -34,7 +34,7 @@ def atomic_file(target: Path, scratch: Path | None = None) -> Iterator[BinaryIO]
 def rename_into_place(
     draft: Path, target: Path, last_check: Callable[[], None] = lambda: None
 ) -> None:
-    """Even after a power cut, `target` is either what it was or all of `draft`.
+    """Rename `draft` to `target`, so that even a power cut leaves the old or all of the new.
 
     `last_check` may raise to call it off. It comes after the wait for the disk, which can be long.
     """

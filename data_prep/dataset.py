@@ -24,7 +24,7 @@ _Piece = tuple[int, int, int, int, int]  # a row's shard, offset and ordinal; a 
 
 
 class Dataset:
-    """Each split as one stream of tokens, its documents end to end in input order.
+    """A prepared data set. Each split is one stream of tokens, its documents in input order.
 
     Whatever is read is verified, and damage raises `DataError`. No shard stays open between calls,
     so any number of shards, threads and forks is safe.
@@ -57,7 +57,7 @@ class Dataset:
         return index.tokens(count)
 
     def count(self, split: str, min_length: int = 0) -> int:
-        """The number of documents in that stream."""
+        """The number of documents in the stream that `read` gives."""
         return self._stream(split, min_length)[1]
 
     def answers(self, split: str) -> Answers:
@@ -89,7 +89,7 @@ class Dataset:
         return ids, np.repeat(np.arange(first, end, dtype=np.int64), ends - begins)
 
     def locate(self, split: str, number: int, min_length: int = 0) -> tuple[int, int, int]:
-        """For a document's number from `read`: its ordinal, start in that stream, and length."""
+        """The ordinal, start in the stream and length of the document that `read` numbers so."""
         row = self._stream(split, min_length)[0].row(int(number))
         return row.ordinal, row.start, row.length
 
@@ -98,7 +98,7 @@ class Dataset:
         return itertools.starmap(self._text_ids, self._rows())
 
     def targets(self) -> Iterator[np.ndarray]:
-        """If `has_answers`: whether each id of `documents` is a target, and then its EOS."""
+        """For each of `documents`, which ids and whether its EOS are targets. Needs answers."""
         prefix = len(self.manifest.tokenizer.prefix_ids)
         return (self._flags(index, row, prefix, row.length) for index, row in self._rows())
 
@@ -114,18 +114,18 @@ class Dataset:
         return self._length_indexes[split].row(rank).length
 
     def read_document(self, split: str, rank: int, start: int, stop: int) -> np.ndarray:
-        """A range of that document's ids, as int64."""
+        """A range of the ids of the document with this `rank` by length, as int64."""
         index = self._length_indexes[split]
         row = index.row(rank)
         return self._ids(index, [(row.shard, row.offset, row.ordinal, start, stop)])
 
     def read_targets(self, split: str, rank: int, start: int, stop: int) -> np.ndarray:
-        """Whether each token in a range of that document is a target, if `has_answers`."""
+        """Which tokens of `read_document`'s range are targets. Needs `has_answers`."""
         index = self._length_indexes[split]
         return self._flags(index, index.row(rank), start, stop)
 
     def document_start(self, split: str, rank: int, min_length: int = 0) -> int:
-        """Where that document begins in the stream that `read` gives."""
+        """Where the document with this `rank` by length begins in `read`'s stream."""
         (index, count), row = self._stream(split, min_length), self._length_indexes[split].row(rank)
         if index is self._indexes[split]:
             row = index.row(index.search("ordinal", row.ordinal, count, first=1) - 1)

@@ -1,3 +1,5 @@
+"""The errors of data preparation, and the wording of a failed write."""
+
 import contextlib
 import errno
 from collections.abc import Iterator
@@ -10,7 +12,7 @@ class DataError(Exception):
 
 
 class TransientError(DataError):
-    """The same command may well succeed, so it exits 1, and a Slurm job is retried."""
+    """A failure that may pass. The command exits 1, and a Slurm job is retried."""
 
 
 @contextlib.contextmanager

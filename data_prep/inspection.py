@@ -17,7 +17,7 @@ LONG = (4096, 16_384, 65_536)
 
 
 def counts(dataset: Dataset) -> dict[str, Any]:
-    """`tokens` counts the text alone; `stored_tokens` includes the special tokens we added."""
+    """A data set's statistics. `stored_tokens` counts the added BOS and EOS; `tokens` does not."""
     manifest = dataset.manifest
     added = len(manifest.tokenizer.prefix_ids) + 1
     splits = {
@@ -92,7 +92,7 @@ def _answer_counts(dataset: Dataset, split: str) -> dict[str, int]:
 
 
 def _histogram(dataset: Dataset) -> list[dict[str, int]]:
-    """By powers of two, from the shortest document's to the longest one's."""
+    """Documents and tokens by length, in powers of two from the shortest to the longest."""
     rows: list[dict[str, int]] = []
     low, (documents, tokens) = 1, _at_least(dataset, 1)
     while documents:

@@ -30,7 +30,7 @@ def _sampled_lengths(dataset: Dataset) -> set[int]:
 
 
 def _ranks(dataset: Dataset, length: int) -> range:
-    """Of the documents of that length, which are in input order."""
+    """The ranks by length of the documents with exactly `length` tokens, in input order."""
     return range(dataset.count("train", length + 1), dataset.count("train", length))
 
 

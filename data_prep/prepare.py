@@ -84,7 +84,7 @@ class Preparation:
         return ChatTemplate(self.tokenizer)
 
     def is_prepared(self) -> bool:
-        """Raises `DataError` if `out` holds a data set that was made from something else."""
+        """Whether `out` holds this data set. Raises `DataError` if it holds another."""
         if not (self.out / MANIFEST).exists():
             return False
         self._check_same(f"{self.out} already holds a data set")
@@ -156,7 +156,10 @@ class Preparation:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
-        """Jobs with one `out` share `work`, and the first to end removes it from under the rest."""
+        """Make `work`, and explain a failed write in the block.
+
+        Jobs with one `out` share `work`, and the first to end removes it from under the rest.
+        """
         with explaining_full_disk(f"write {self.out}"):
             try:
                 self.work.mkdir(parents=True, exist_ok=True)

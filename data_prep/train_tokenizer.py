@@ -27,7 +27,7 @@ def train_tokenizer(
     skip_bad: bool = False,
     sample: int = 10**9,
 ) -> DocumentTokenizer:
-    """`sample` is the most characters to train on. They come from all over the corpus."""
+    """Train a BPE on up to `sample` characters from all over the corpus, and save it in `out`."""
     out = Path(os.path.expanduser(out))
     if not 257 <= vocab_size <= 1 << 22:
         raise DataError(f"--vocab-size is {vocab_size}; give from 257 (the bytes and EOS) to 4M.")

@@ -27,7 +27,7 @@ class Facts(NamedTuple):
         return str(facts.VERSION)
 
     def limits(self) -> Iterator[tuple[str, int, int, int]]:
-        """For each option but `documents`: its name in an error, its value, and its range."""
+        """Each option but `documents`: its name in an error, its value, its least and its most."""
         yield "a length", self.length, facts.SHORTEST_DOCUMENT + 1, _MAX_LENGTH
 
 
@@ -51,7 +51,7 @@ class Lookup(NamedTuple):
             yield "pairs, at this length and key_size,", self.pairs, 2, self._most_pairs()
 
     def _most_pairs(self) -> int:
-        """Each comes twice, the second time as a question, and no two have the same key."""
+        """How many pairs fit, if each comes twice and no two have the same key."""
         fitting = (self.length - 1) // (2 * (self.key_size + 1))
         return min(fitting, len(lookup.KEY_SYMBOLS) ** self.key_size)
 

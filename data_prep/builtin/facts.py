@@ -23,7 +23,7 @@ class Passage(NamedTuple):
 
 
 def example(rng: random.Random, size: int, depth: float | None = None) -> Passage:
-    """The context has `size` characters. `depth`, from 0 to 1, places the first fact asked for."""
+    """A passage of `size` characters. `depth`, from 0 to 1, places the first fact asked for."""
     questions = rng.sample(list(QUESTIONS), len(QUESTIONS))
     answers = {question: rng.choice(QUESTIONS[question]) for question in questions}
     sentences = rng.choices(_FILLER, k=size // min(map(len, _FILLER)) + 1)

@@ -98,7 +98,7 @@ def filler(rng: random.Random, use: str, size: int) -> Iterator[str]:
 
 
 def version(use: str) -> str:
-    """Changes whenever a seed would generate other text, as under another release of Python."""
+    """A tag that changes whenever a seed would generate other text, as under another Python."""
     return f"{VERSION} {hashlib.sha256(_source(use).encode()).hexdigest()[:16]}"
 
 

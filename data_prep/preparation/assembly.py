@@ -43,7 +43,7 @@ def assemble(
     chat_template: str,
     workers: int,
 ) -> Manifest:
-    """Fill `folder`. Shards that an interrupted call left there are kept."""
+    """Write the shards, indexes and tokenizer into `folder`. Shards already there are kept."""
     with tempfile.TemporaryDirectory(dir=folder.parent) as name:
         scratch = Path(name)
         if selection.deduplicate:
@@ -130,7 +130,7 @@ class _SplitIndex:
 
 
 def has_flags(tasks: Sequence[TaskFile]) -> bool:
-    """If any document has answers, all are stored with flags."""
+    """Whether the shards store target flags, as they do if any document has answers."""
     return any(task.flags_at is not None for task in tasks)
 
 

@@ -57,7 +57,7 @@ def find_duplicates(tasks: Sequence[TaskFile], flags: Path) -> None:
 
 
 def outcomes(rows: np.ndarray, selection: Selection, duplicate: np.ndarray | None) -> np.ndarray:
-    """Indexes into `OUTCOMES`. A content hash picks the split, so duplicates share a split."""
+    """Each document's index into `OUTCOMES`. Its content picks the split, so copies share one."""
     outcome = (rows["hash"][:, 0] < np.uint64(selection.validation_share * 2**64)).astype(np.int64)
     if duplicate is not None:
         outcome[duplicate] = OUTCOMES.index("duplicate")

@@ -100,7 +100,7 @@ def run_task(
 
 
 def _content_hash(document: Document, stored: bytes) -> bytes:
-    """A chat is hashed before its template, so that its split depends on no tokenizer."""
+    """The hash that picks a document's split and finds copies. A chat's ignores the template."""
     content = document.chat.to_json() if document.chat else document.content
     if isinstance(content, list):
         content = json.dumps(content)

@@ -72,7 +72,7 @@ def digest(files: Iterable[InputFile]) -> str:
 def read_task(
     task: TokenizeTask, text_key: str, scratch: Path | None, advance: Callable[[int], object]
 ) -> Generator[tuple[InputStream, Record], None, None]:
-    """`advance` is called with byte counts, which add up to the task's size."""
+    """Yield a task's records. `advance` gets byte counts, which add up to the task's size."""
     for part in task.parts:
         progress = _PartProgress(part.size, advance)
         if builtin.is_builtin(part.file.location):

@@ -40,7 +40,7 @@ Batch = list[tuple[Document, Tokens | Bad]]
 def tokenize(
     documents: Iterable[Document], tokenizer: DocumentTokenizer, threads: int
 ) -> Generator[Batch, None, None]:
-    """Threads speed up a large file that cannot be split, since `tokenizers` releases the GIL."""
+    """Yield batches of tokenized documents in order, from several threads if asked."""
     if threads == 1:
         yield from (_encode(tokenizer, batch) for batch in _batches(documents))
         return
@@ -101,7 +101,7 @@ def _encode(tokenizer: DocumentTokenizer, batch: list[Document]) -> Batch:
 
 
 def _encode_answers(tokenizer: DocumentTokenizer, pieces: Pieces) -> Tokens:
-    """EOS is a target if the last piece is an answer. A text's own BOS and EOS are not doubled."""
+    """Tokenize a document with answers. Its EOS is a target if the last piece is an answer."""
     if isinstance(pieces, Symbols) and not isinstance(tokenizer, ByteTokenizer):
         ids, flags = _encode_apart(tokenizer, pieces)
     else:
@@ -113,7 +113,7 @@ def _encode_answers(tokenizer: DocumentTokenizer, pieces: Pieces) -> Tokens:
 
 
 def _encode_apart(tokenizer: DocumentTokenizer, pieces: Pieces) -> tuple[np.ndarray, np.ndarray]:
-    """As the lookup tasks do: a lone symbol is one token, without any mark of a word's start."""
+    """Tokenize each piece alone. A lone symbol is one token, with no mark of a word's start."""
     texts, flags = zip(*pieces, strict=True)
     encoded = zip(texts, tokenizer.encode(list(texts)), strict=True)
     ids = [x[-1:] if len(text) == 1 else x for text, x in encoded]

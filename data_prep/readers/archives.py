@@ -25,7 +25,7 @@ _MULTI_RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parque
 def read_tar(
     stream: InputStream, read: Callable[[InputStream], Iterator[Record]]
 ) -> Iterator[Record]:
-    """As in webdataset, adjacent members whose names agree up to the first dot form a sample."""
+    """Yield an archive's records. Adjacent members named alike up to the first dot are a sample."""
     with open_bytes(stream) as binary, contextlib.ExitStack() as spooled:
         try:
             samples = itertools.groupby(_members(binary), lambda x: _split_name(x[0].name)[0])

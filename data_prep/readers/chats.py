@@ -12,7 +12,7 @@ _EXAMPLE = '{"role": "user", "content": "..."}'
 
 
 class _BadRecordError(Exception):
-    """Its arguments are a `Bad`'s reason and problem."""
+    """A record cannot be used. The arguments are a `Bad`'s reason and problem."""
 
 
 def answer_fields(names: Collection[str], text_key: str) -> dict[str, str]:
@@ -29,7 +29,7 @@ def answer_fields(names: Collection[str], text_key: str) -> dict[str, str]:
 
 
 def content_of(record: Any, text_key: str, number: int, unit: str = "line") -> Record:
-    """A null counts as no field, since a table gives every row all its columns."""
+    """A record's text, chat, or prompt and completion. A null counts as a missing field."""
     text = text_of(record, text_key, number, unit)
     if not isinstance(text, Bad) or not isinstance(record, dict):
         return text
@@ -49,7 +49,7 @@ def _fields(record: dict[str, Any], text_key: str) -> dict[str, Any]:
 
 
 def _with_answers(fields: dict[str, Any], number: int, unit: str) -> str | Pieces | Chat:
-    """An empty text if every answer is empty."""
+    """A record's chat, or its prompt and completion; an empty text if every answer is empty."""
     if "messages" in fields:
         prompt, completion = [], _messages(_parsed(fields["messages"]), "messages")
     elif isinstance(fields["prompt"], list):
@@ -102,7 +102,7 @@ def _is_text_part(part: Any) -> bool:
 
 
 def _parsed(value: Any) -> Any:
-    """A table's cell holds an array as JSON."""
+    """The value, decoded if it is JSON text, which is how a table's cell holds an array."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(value) if value and isinstance(value, str | bytes) else value
     return value

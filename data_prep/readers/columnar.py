@@ -96,7 +96,7 @@ def _values(column: Any) -> list[Any]:
 
 
 def _columns(names: list[str], key: str) -> list[str]:
-    """Any text column, and then those of records with answers."""
+    """The columns to read: any text column, and then those of records with answers."""
     text = matching_keys(names, key) or matching_keys(names, key.partition(".")[0])
     found = [*text, *(x for x in answer_fields(names, key).values() if names.count(x) == 1)]
     if not found or len(text) > 1 or names.count(found[0]) > 1:

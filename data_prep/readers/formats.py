@@ -129,7 +129,7 @@ def _first_lines(stream: InputStream, count: int) -> list[str]:
 
 
 def _looks_like_json_lines(stream: InputStream) -> bool:
-    """For a name such as `part-00000.gz`. The first line may be broken."""
+    """Whether the first lines are JSON records, even if the very first is broken."""
     found = {}
     for number, line in enumerate(_first_lines(stream, 3)):
         with contextlib.suppress(ValueError, RecursionError):

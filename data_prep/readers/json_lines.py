@@ -17,7 +17,7 @@ NOT_BLANK = re.compile(r"[^\s\ufeff]")  # files joined with `cat` have BOMs in t
 
 
 def read_json_lines(stream: InputStream) -> Iterator[Record]:
-    """Line numbers count from the start of the part. Add `lines_before` for the file's."""
+    """Yield a part's records. Lines count from its start; add `lines_before` for the file's."""
     for number, line in enumerate(read_lines(_part_stream(stream)), 1):
         if bad := check_text(line, number):
             yield bad

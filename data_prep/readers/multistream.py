@@ -11,7 +11,10 @@ _READ_BYTES = 1 << 16
 
 
 class MultiStream(io.RawIOBase):
-    """A multiple of `padding` zeros may follow any stream. With `tail`, any may end the file."""
+    """The decompressed bytes of all of a file's streams.
+
+    A multiple of `padding` zeros may follow any stream. With `tail`, any number may end the file.
+    """
 
     def __init__(
         self, file: BinaryIO, decompressor: Callable[[], Any], padding: int = 0, tail: bool = True
@@ -30,7 +33,7 @@ class MultiStream(io.RawIOBase):
         return 0
 
     def _next_input(self) -> bytes | None:
-        """None at the end of the last stream."""
+        """The next bytes to decompress, or None at the end of the last stream."""
         if self._is_done:
             return None
         if self._stream.eof:

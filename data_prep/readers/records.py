@@ -56,7 +56,7 @@ class Chat(NamedTuple):
     member: str = ""
 
     def to_json(self) -> str:
-        """The same text from every file format."""
+        """The chat as JSON, which is the same whatever file format it came from."""
         content = (self.messages, self.answers, self.tools)
         return json.dumps(content, ensure_ascii=False, sort_keys=True, default=str)
 

@@ -36,7 +36,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
 
 
 def decompressor(head: bytes) -> Callable[[BinaryIO], Any] | None:
-    """Chosen by the file's magic number, because its suffix is often wrong."""
+    """What opens a file that begins with `head`, if it is compressed. Suffixes often lie."""
     return next((x for signature, x in _DECOMPRESSORS.items() if re.match(signature, head)), None)
 
 
@@ -72,7 +72,7 @@ def open_text(stream: InputStream, line: Callable[[], int | None]) -> Iterator[i
 
 
 def read_lines(stream: InputStream) -> Generator[str, None, None]:
-    """Only CR and LF end a line. An overlong line is truncated to `MAX_RECORD` + 1 characters."""
+    """Yield the lines, which only CR and LF end. An overlong one is cut to `MAX_RECORD` + 1."""
     number, limit = 1, records.MAX_RECORD
     with open_text(stream, lambda: number) as text:
         while line := text.readline(limit + 1):

@@ -25,7 +25,7 @@ _MAX_HEADER_LINE = 20  # titles and notes may come before the header
 
 
 def read_table(stream: InputStream, delimiter: str) -> Iterator[Record]:
-    """`delimiter` is the one that the file's name suggests."""
+    """Yield a CSV or TSV file's records. `delimiter` is the one that its name suggests."""
     csv.field_size_limit(max(csv.field_size_limit(), records.MAX_RECORD + 1))
     lines = _PushbackLines(read_lines(stream))
     header, dialect = _find_header(lines, stream.text_key, delimiter)
@@ -135,7 +135,7 @@ def _find_header(
 
 
 def _has_no_quoting(stream: InputStream, fields: int) -> bool:
-    """Many programs write TSV with no quoting, and there a quote is only text.
+    """Whether a TSV file was written with no quoting, so that a quote is only text.
 
     A file counts as unquoted if every line has all its fields, and it has a quote that no CSV
     writer would produce.

@@ -15,7 +15,7 @@ _REMEMBERED_BLOCKS = 1 << 14
 
 
 class Row(NamedTuple):
-    """As `INDEX_ROW`."""
+    """One row of an index, with the fields of `INDEX_ROW`."""
 
     start: int
     length: int
@@ -51,7 +51,7 @@ class Index:
         return self._rows[first:stop]
 
     def tokens(self, documents: int) -> int:
-        """How many the first `documents` hold."""
+        """How many tokens the first `documents` hold."""
         if not documents:
             return 0
         last = self.row(documents - 1)

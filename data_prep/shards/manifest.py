@@ -91,7 +91,7 @@ class Manifest:
         return files
 
     def fingerprint(self) -> str:
-        """It leaves out what changes no token, so that a run can move to a copy that has it."""
+        """A hash of the tokens and the tokenizer, which is equal for equivalent copies."""
         files = [*self.tokenizer.files, *self.indexes_and_shards()]
         files = [x for x in files if x.name != f"{TOKENIZER_FOLDER}/{SOURCE_SETTINGS}"]
         listing = "".join(f"{file.sha256}  {file.name}\n" for file in files)

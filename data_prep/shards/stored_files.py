@@ -43,7 +43,7 @@ class StoredFiles:
                 self._checksums[file.name], rest = rest[:blocks], rest[blocks:]
 
     def read(self, file: StoredFile, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-        """Nearby ranges are read in one call, since each call to a shared file system is slow."""
+        """Read and verify byte ranges. Nearby ones share a call, which is slow on a shared disk."""
         gaps = (begin - end for (_, end), (begin, _) in itertools.pairwise(ranges))
         edges = [0, *(n for n, gap in enumerate(gaps, 1) if not 0 <= gap <= MAX_GAP), len(ranges)]
         pieces = []
@@ -66,7 +66,7 @@ class StoredFiles:
         return np.frombuffer(content, dtype, file.size // dtype.itemsize)
 
     def verify_blocks(self, file: StoredFile, first: int, data: bytes) -> None:
-        """`data` is whole blocks of the file, from number `first` on."""
+        """Raise if `data`, the file's whole blocks from number `first` on, is damaged."""
         if self._checksums_file:
             found = block_checksums(data)
             stored = self._checksums[file.name][first : first + len(found)].tolist()
@@ -129,5 +129,5 @@ def _mapped(path: Path, size: int) -> memoryview:
 
 
 def _has_empty_block(data: bytes) -> bool:
-    """An interrupted copy leaves those. So does a long run of token 0, so it proves nothing."""
+    """Whether a block is all zeros, as after an interrupted copy, or in a run of token 0."""
     return any(data.startswith(_ZEROS, n) for n in range(0, len(data), BLOCK))

@@ -22,7 +22,10 @@ def is_junk(name: str) -> bool:
 
 
 class Folders:
-    """`list_names` gives a folder's entries, `read` a file's bytes, and `shown` a path to print."""
+    """Selects a corpus's files from folders, on any file system.
+
+    `list_names` gives a folder's entries, `read` a file's bytes, and `shown` a path to print.
+    """
 
     def __init__(
         self,

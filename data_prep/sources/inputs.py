@@ -68,7 +68,7 @@ def find_files(
 
 
 def is_path(name: str) -> bool:
-    """Whether an input's meaning depends on the working folder."""
+    """Whether an input is a local path, and neither a URL nor a built-in corpus."""
     return not (remote.is_url(name) or builtin.is_builtin(name))
 
 
@@ -81,7 +81,7 @@ def local_file(path: str) -> InputFile:
 
 
 def _find(name: str, seen: set[str], folders: Folders) -> Iterator[tuple[str, InputFile]]:
-    """One input's files, each after its real path or URL."""
+    """Yield one input's files, each with its real path or URL as a key."""
     if remote.is_url(name):
         yield from ((entry[0], InputFile._make(entry)) for entry in remote.find(name))
     elif name == builtin.PYTHON:

@@ -46,7 +46,7 @@ def find(url: str) -> list[tuple[str, int, str]]:
 
 
 def download(url: str, size: int, target: Path) -> None:
-    """Check the copy against `size`, unless that is 0, which means unknown."""
+    """Copy `url` to `target`, and check it against `size` unless that is 0, for unknown."""
     with target.open("wb") as copy, _explaining_fetch_errors(url):
         fs, path = _locate(url)
         options = {"block_size": 0} if _is_web(url) else {}  # stream: ranges may be unsupported

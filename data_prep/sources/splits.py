@@ -88,7 +88,7 @@ def _words(name: str) -> set[str]:
 
 
 def _other_words(name: str) -> frozenset[str]:
-    """Those of a name that are not its split, a shard's number or a hash."""
+    """The words of a name that are not its split, a shard's number or a hash."""
     return frozenset(_words(re.sub("[0-9a-f]{8,}", "", name)) - _TRAIN - _OTHERS)
 
 

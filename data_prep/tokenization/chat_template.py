@@ -23,7 +23,7 @@ class _UnusableChatError(Exception):
 
 
 class ChatTemplate:
-    """The template is read when the first chat needs it, so plain text never depends on it."""
+    """A tokenizer's chat template. It is read only once a chat needs it."""
 
     def __init__(self, tokenizer: DocumentTokenizer) -> None:
         self._tokenizer = tokenizer
@@ -101,7 +101,7 @@ class ChatTemplate:
         return frames, answers
 
     def _check_complete(self, chat: Chat, text: str) -> None:
-        """Templates pass over what they do not know, and an answer needs its whole prompt."""
+        """Refuse a chat of which the template leaves out a message or the tools."""
         if chat.tools and text == self._render(chat._replace(tools=None), chat.messages):
             raise _UnusableChatError("leaves out the record's `tools`")
         if any(x.get("tool_calls") for x in chat.messages) and "tool_calls" not in self.source:
@@ -115,7 +115,7 @@ class ChatTemplate:
                     raise _UnusableChatError(f"leaves out message {number + 1}, of role {role!r}")
 
     def _render(self, chat: Chat, messages: list[dict[str, Any]], **options: bool) -> str:
-        """By transformers, in its sandbox, so that it is the text that a model gets when used."""
+        """The chat's text, as transformers renders it in its sandbox when a model is used."""
         from jinja2.exceptions import SecurityError, TemplateSyntaxError
         from transformers.utils.chat_template_utils import render_jinja_template
 

@@ -16,7 +16,7 @@ from tokenizers import AddedToken, Tokenizer
 from data_prep.errors import DataError
 from data_prep.shards.manifest import SOURCE_SETTINGS
 from data_prep.tokenization.model_files import HubFiles, ModelFiles
-from data_prep.tokenization.sentencepiece_model import converted, read_sentencepiece
+from data_prep.tokenization.sentencepiece_model import read_sentencepiece, to_tokenizer
 from data_prep.tokenization.tokenizer import (
     CHAT_TEMPLATE,
     SPLIT_IN_PLAIN_TEXT,
@@ -68,7 +68,7 @@ def tokenizer_of(files: ModelFiles) -> DocumentTokenizer:
 def _with_origin(
     tokenizer: DocumentTokenizer, files: ModelFiles, settings: dict[str, Any]
 ) -> DocumentTokenizer:
-    """Tell a tokenizer where it comes from, and all that is said there which changes no id."""
+    """Record on a tokenizer its source's files, and those settings that change no id."""
     tokenizer.origin, carried = files, tokenizer.source_settings
     if not isinstance(files, HubFiles):  # it may be a data set's copy
         carried |= files.settings(SOURCE_SETTINGS) or {}
@@ -101,7 +101,7 @@ def _with_origin(
 
 
 def is_hub_name(name: str) -> bool:
-    """`NAME` or `NAME@REVISION`, as opposed to a path or `bytes`."""
+    """Whether `name` is a Hub model's `NAME` or `NAME@REVISION`, and not a path or `bytes`."""
     repository = name.partition("@")[0]
     like_a_path = (
         name.startswith(("/", ".", "~")) or name.endswith(".json") or repository.count("/") > 1
@@ -140,7 +140,7 @@ def _settings(files: ModelFiles) -> dict[str, Any] | None:
 
 
 def _load(path: Path, settings: dict[str, Any]) -> DocumentTokenizer | None:
-    """None for a text file that is not named .json."""
+    """Load a tokenizer.json or a SentencePiece model. None for any other text file."""
     try:
         return (_load_json if path.suffix == ".json" else _load_sentencepiece)(path, settings)
     except (OSError, ValueError) as error:
@@ -169,7 +169,7 @@ def _load_json(path: Path, settings: dict[str, Any]) -> DocumentTokenizer:
 def _load_sentencepiece(path: Path, settings: dict[str, Any]) -> DocumentTokenizer | None:
     if (model := read_sentencepiece(path)) is None:
         return None
-    backend, own = converted(model, {id_: x["content"] for id_, x in _added(settings)})
+    backend, own = to_tokenizer(model, {id_: x["content"] for id_, x in _added(settings)})
     special = own | _configure(backend, settings)
     if (bos := special.get("bos_token")) and settings.get("add_bos_token", True):
         backend.post_processor = prepending([bos], [backend.get_vocab()[bos]])

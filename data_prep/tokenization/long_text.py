@@ -41,7 +41,7 @@ def encode_with_offsets(backend: Tokenizer, text: str, start: int = 0) -> np.nda
 
 
 def encode_in_pieces(backend: Tokenizer, text: str, columns: int | slice = 0) -> np.ndarray:
-    """Those columns of `encode_with_offsets`: by default, the ids."""
+    """Tokenize a long text. The result has these `columns` of `encode_with_offsets`."""
 
     def encode(start: int, size: int) -> _Piece:
         tokens = encode_with_offsets(backend, text[start : start + size], start)

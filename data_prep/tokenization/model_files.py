@@ -16,24 +16,24 @@ _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
 class ModelFiles:
-    """A folder's."""
+    """The files of a model or a tokenizer in a local folder."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.revision: str | None = None
 
     def file(self, name: str) -> Path | None:
-        """None if the model has no such file."""
+        """The file's local path, or None if the model has no such file."""
         path = Path(self.name, name)
         return path if path.is_file() else None
 
     def fetch_settings(self) -> None:
-        """Call it before a library loads the model. They take a failed download for no file."""
+        """Download the small files now, since libraries take a failed download for no file."""
         for name in (*_USUAL_FILES, "special_tokens_map.json", "chat_template.jinja"):
             self.file(name)
 
     def fetch_weights(self) -> None:
-        """As `fetch_settings`, for the safetensors."""
+        """Download the safetensors now, for the same reason."""
         if not self.file(SINGLE_FILE):
             shards = (self.settings(INDEX) or {}).get("weight_map")
             for name in sorted({*map(str, shards.values())} if isinstance(shards, dict) else ()):
@@ -55,7 +55,7 @@ class ModelFiles:
 
 
 class HubFiles(ModelFiles):
-    """Each is fetched when it is asked for, from the commit that gave the first."""
+    """A Hub model's files. Each is fetched when asked for, from the commit that gave the first."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.revision, self._is_pinned = name, revision, False
@@ -84,7 +84,7 @@ class HubFiles(ModelFiles):
         return try_to_load_from_cache(self.name, name, revision=self.revision)
 
     def _is_absent_offline(self, name: str) -> bool:
-        """The user has then said that the cache has all there is, if it has the model at all."""
+        """Whether to take an uncached file for absent: offline, and the model is cached."""
         from huggingface_hub import constants
 
         has_model = any(isinstance(self._cached(x), str) for x in _USUAL_FILES)
@@ -140,6 +140,6 @@ def explaining_hub_errors(repository: str, file: str | None = None) -> Iterator[
 
 
 def _status(error: BaseException) -> int | None:
-    """huggingface_hub wraps most answers in an error about its cache."""
+    """The HTTP status behind an error, which huggingface_hub often wraps in another."""
     responses = (getattr(x, "response", None) for x in (error, error.__cause__))
     return next((x.status_code for x in responses if x is not None), None)

@@ -17,7 +17,7 @@ _NEVER = -1e4  # a score at which a piece such as <0x41> is not read from the te
 
 
 def read_sentencepiece(path: Path) -> Any | None:
-    """None for a text file. Llama 3's tokenizer.model, for one, is tiktoken's."""
+    """Parse a SentencePiece model. None for a text file, such as Llama 3's tokenizer.model."""
     from google.protobuf.message import DecodeError
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
@@ -31,8 +31,8 @@ def read_sentencepiece(path: Path) -> Any | None:
     raise ValueError("it is not a whole SentencePiece model; fetch it again")
 
 
-def converted(model: Any, renamed: dict[int, str]) -> tuple[Tokenizer, dict[str, str]]:
-    """Also returns the tokens of roles such as `eos_token`. `renamed` respells reserved pieces."""
+def to_tokenizer(model: Any, renamed: dict[int, str]) -> tuple[Tokenizer, dict[str, str]]:
+    """The model as a `Tokenizer`, and its special tokens by role. `renamed` respells pieces."""
     spec, kinds = model.trainer_spec, model.SentencePiece
     names = [renamed.get(id_, x.piece) for id_, x in enumerate(model.pieces)]
 

@@ -28,7 +28,10 @@ _DECIDE_THE_IDS = ("model", "added_tokens", "normalizer", "pre_tokenizer")
 
 
 class DocumentTokenizer:
-    """Modifies `backend` in place. `special` maps roles such as `eos_token` to their tokens."""
+    """Encodes documents, and knows the BOS and EOS that go around each.
+
+    It modifies `backend` in place. `special` maps roles such as `eos_token` to their tokens.
+    """
 
     def __init__(self, backend: Tokenizer, special: dict[str, str]) -> None:
         self.backend = backend
@@ -108,7 +111,7 @@ class DocumentTokenizer:
         return [id_ for id_, x in self.backend.get_added_tokens_decoder().items() if x.rstrip]
 
     def files(self) -> dict[str, str]:
-        """The folder that `AutoTokenizer` loads."""
+        """The files that `AutoTokenizer` loads, by name."""
         config: dict[str, Any] = {
             "tokenizer_class": "PreTrainedTokenizerFast",  # the name that both 4.57 and 5 know
             **self.special,
@@ -182,7 +185,7 @@ def id_rules(content: bytes | str) -> dict[str, Any]:
 
 
 def tokenizes_alike(first: bytes | str, second: bytes | str) -> bool:
-    """Each is the content of a tokenizer.json."""
+    """Whether two tokenizer.json files, given by content, give every text the same ids."""
     return first == second or id_rules(first) == id_rules(second)
 
 

@@ -43,7 +43,7 @@ class Probe(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointMetadata:
-    """What a manifest says, beside its list of files."""
+    """All that a manifest says of the model and its training, apart from its files."""
 
     architecture: Architecture
     settings: dict[str, Any]  # a `Config.record()`

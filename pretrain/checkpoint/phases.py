@@ -31,7 +31,7 @@ class StoredSource:
 
 @dataclasses.dataclass(frozen=True)
 class Phase:
-    """All that decides the batches of its steps."""
+    """A stretch of steps with one batch size, length and mix: all that decides their batches."""
 
     seed: int
     global_batch: int
@@ -46,7 +46,7 @@ class Phase:
     def first(
         cls, settings: dict[str, Any], fingerprints: dict[str, str], origin: Positions
     ) -> "Phase":
-        """Of a run that begins with `settings`, a `Config.record()`."""
+        """The first phase of a run that begins with `settings`, a `Config.record()`."""
         data, train = DataConfig(**settings["data"]), settings["train"]
         sources = {
             name: StoredSource(fingerprints[name], x.weight, x.min_length, str(x.path))
@@ -61,7 +61,7 @@ class Phase:
         return range((own - 1) * self.global_batch, own * self.global_batch)
 
     def tokens(self, step: int) -> int:
-        """Of the whole run, up to and including `step`."""
+        """The tokens that the whole run has trained on, up to and including `step`."""
         return self.tokens_before + self.sequences(step).stop * self.seq_len
 
 
@@ -80,5 +80,5 @@ def continued(
 
 
 def phase_of(phases: Sequence[Phase], step: int) -> Phase:
-    """Steps count from 1."""
+    """The phase that a step belongs to. Steps count from 1."""
     return next(phase for phase in reversed(phases) if phase.steps_before < step)

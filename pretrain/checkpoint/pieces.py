@@ -44,7 +44,7 @@ class StoredPiece(NamedTuple):
     checksum: int
 
     def read(self) -> Tensor:
-        """Raises ValueError if the file no longer holds what was written."""
+        """The piece's values. Raises ValueError if the file no longer holds what was written."""
         try:
             with safe_open(self.file, "pt") as file:
                 values = file.get_tensor(self.piece.key).clone()  # so that the mapping can go
@@ -56,7 +56,7 @@ class StoredPiece(NamedTuple):
 
 
 def write_pieces(path: Path, pieces: Iterable[tuple[Piece, Tensor]]) -> int:
-    """Return the checksum of the file's list of pieces, which holds each piece's own."""
+    """Write pieces to a file. Return the checksum of its list of them, which holds their own."""
     tensors, entries = {}, []
     for piece, values in pieces:
         tensors[piece.key] = values

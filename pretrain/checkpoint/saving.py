@@ -38,7 +38,7 @@ class Snapshot(NamedTuple):
 
 
 class Saver:
-    """Each rank has one, and all make the same calls.
+    """Writes a rank's part of each checkpoint in a thread. All ranks make the same calls.
 
     `check_lock` raises if another job has taken over the folder. `log` is a file whose content
     must be on disk before a checkpoint is. Rank 0 calls `on_saved` once one is in place.
@@ -58,7 +58,7 @@ class Saver:
         self._partial = config.run_dir / "checkpoints" / "partial"
 
     def save(self, take_snapshot: Callable[[], Snapshot]) -> None:
-        """Returns once the snapshot is taken. It waits for the save before, so only one is held."""
+        """Wait for the last save, so that one snapshot is held, then take another and write it."""
         self.wait()
         self._pending = self._writer.submit(self._write, take_snapshot())
 
@@ -139,7 +139,7 @@ def prune(run_dir: Path, settings: CheckpointConfig, protected: Collection[int])
 
 
 def _remove(path: Path) -> None:
-    """Rename it first, so that nobody sees a half-deleted checkpoint. A failure only warns."""
+    """Delete a folder, renamed first so that nobody sees half of it. A failure only warns."""
     try:
         if path.is_symlink():
             path.unlink()

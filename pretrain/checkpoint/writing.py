@@ -28,7 +28,7 @@ _IMPORT_FILE_BYTES = 1 << 30
 
 
 def copy_tokenizer(source: Path, target: Path) -> None:
-    """Permissions are not copied: a read-only data set would make an undeletable checkpoint."""
+    """Copy a tokenizer's files, but not their permissions, which may be read-only."""
     target.mkdir()
     for file in source.iterdir():
         shutil.copyfile(file, target / file.name)
@@ -60,7 +60,7 @@ def write_import(
     weights: Iterable[tuple[str, Tensor]],
     probe: Probe,
 ) -> None:
-    """A checkpoint at step 0 with weights alone, in their own dtype, a file at a time."""
+    """Write a checkpoint at step 0 with weights alone, in their own dtype, a file at a time."""
     folder.mkdir(exist_ok=True)
     copy_tokenizer(tokenizer_dir, folder / TOKENIZER)
     remaining = iter(weights)

@@ -15,7 +15,7 @@ from .whole_numbers import Steps
 _STEP = TypeAdapter(Steps)
 
 
-@functools.cache  # each step asks
+@functools.cache  # it is called at every step
 def _step_range(text: str) -> range:
     with contextlib.suppress(ValueError):
         ends = [_STEP.validate_python(end) for end in text.split("-")]

@@ -54,7 +54,7 @@ BUILTIN_NAMES = (
 
 
 def parts_of(encoding: str) -> EncodingParts:
-    """A user's encoding has none: it takes its options from `model.encoding_options`."""
+    """A built-in encoding's parts. A user's encoding has none."""
     return BUILTIN_ENCODINGS.get(encoding, EncodingParts())
 
 

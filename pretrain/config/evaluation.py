@@ -41,7 +41,7 @@ class Sampling(Section):
         return self
 
     def sampling(self) -> dict[str, Any]:
-        """Those that were given."""
+        """The sampling options that were given, by name."""
         return self.model_dump(include=set(Sampling.model_fields), exclude_none=True)
 
 
@@ -113,7 +113,7 @@ class EvaluationConfig(Sampling):
         return self
 
     def own_tasks(self) -> dict[str, OwnTask]:
-        """The user's, by name."""
+        """The user's own tasks, by name."""
         return {x.name: x for x in map(own_task, self.tasks) if x}
 
     def harness_tasks(self) -> list[str]:
@@ -126,7 +126,7 @@ class EvaluationConfig(Sampling):
         return needed | ({"corpus": self.corpus} if self.corpus and self.tasks else {})
 
     def decoder_grid(self) -> list[str]:
-        """`pcd:beta=1/2,gamma=10/30` is four decoders."""
+        """The decoders, with grids expanded: `pcd:beta=1/2,gamma=10/30` is four."""
         found = []
         for name, _, listed in (text.partition(":") for text in self.decoders):
             options = [item.partition("=") for item in listed.split(",") if item]

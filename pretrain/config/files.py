@@ -26,7 +26,7 @@ def parse_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
 
 
 def config_settings(source: str | Path, overrides: Sequence[str]) -> dict[str, Setting]:
-    """`source` is a YAML file or a preset's name; each override is `dotted.key=value`."""
+    """The settings of a YAML file or a preset, then of `dotted.key=value` overrides."""
     path = _locate(str(source), Path(), "")
     settings = {"run_dir": Setting(f"runs/{path.stem}", str(source)), **_read(path, ())}
     settings |= dict(override_setting(override, Config) for override in overrides)
@@ -35,7 +35,7 @@ def config_settings(source: str | Path, overrides: Sequence[str]) -> dict[str, S
 
 
 def _check_encoding_is_used(settings: dict[str, Setting]) -> None:
-    """A pattern may replace another file's encoding, but not an override or its own file's."""
+    """Refuse a `model.encoding` that the user gave, and `layer_encodings` would hide."""
     encoding, pattern = settings.get("model.encoding"), settings.get("model.layer_encodings")
     if not (encoding and pattern and pattern.value) or split_class(str(encoding.value))[0]:
         return

@@ -32,7 +32,7 @@ def layer_matrices(model: Any) -> int:
 
 
 def _sizes(config: "Config") -> Iterator[tuple[str, int, int]]:
-    """Single keys come before their products, and before the keys that are derived from them."""
+    """Each size's name, value and limit. Single keys come before what is derived from them."""
     model, train, parallel = config.model, config.train, config.parallel
     yield "model.layers", model.layers, 1 << 14
     yield "model.width", model.width, 1 << 18

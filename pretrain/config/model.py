@@ -223,7 +223,7 @@ class ModelConfig(_Options):  # type: ignore[misc]
 
     @property
     def parts(self) -> list[EncodingParts]:
-        """Of the built-in encodings in the pattern."""
+        """The parts of each built-in encoding in the pattern."""
         own = self.encoding_name if self.encoding_file else None
         return [parts_of(name) for name in self.pattern if name != own]
 
@@ -234,7 +234,7 @@ class ModelConfig(_Options):  # type: ignore[misc]
 
     @property
     def sections(self) -> list[str]:
-        """Those that the encodings read. A user's gets `rope` on its `Site`."""
+        """The sections of `model` that the encodings read. A user's encoding reads `rope`."""
         read = {name for parts in self.parts for name in parts.sections}
         return [x for x in ENCODING_SECTIONS if x in read or (x == "rope" and self.encoding_file)]
 

@@ -50,7 +50,7 @@ def section_keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str
 def file_settings(
     path: Path, section: type[Section], also: tuple[str, ...] = ()
 ) -> dict[str, Setting]:
-    """By dotted key. `also` names keys that the file may have beside the section's."""
+    """A YAML file's settings, by dotted key. `also` names keys allowed beside the section's."""
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise UserError(f"{path} is over 1 MiB, too large for a config; is it the right file?")
@@ -178,7 +178,7 @@ def _value(node: Any, kind: Any, key: str, origin: str) -> Any:
 
 
 def _guessed(node: Any) -> Any:
-    """A value whose type only the user's own code knows."""
+    """Guess the type of a value that only the user's own code reads."""
     if node.style:  # quoted
         return node.value
     for number in (int, float):

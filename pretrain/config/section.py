@@ -23,7 +23,10 @@ AbsolutePath = Annotated[
 
 
 def bool_or(word: str) -> WrapValidator:
-    """For `bool | Literal[word]`, where pydantic would complain of each alternative apart."""
+    """A validator of `bool
+
+    Literal[word]` with one error, where pydantic would give two.
+    """
 
     def validate(value: Any, handler: Any) -> Any:
         try:
@@ -38,7 +41,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     def size_violation(self) -> tuple[str, str] | None:
-        """A key and what is wrong, if a size is too large to be meant. Only typed values ask."""
+        """A key and a message, if a size is too large to be meant. Stored configs skip this."""
         return None
 
 

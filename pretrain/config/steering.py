@@ -6,7 +6,7 @@ from .section import StepsOrZero
 
 
 class Steering(BaseModel, frozen=True):
-    """Flags and not keys: a stored config must never carry them into a later start."""
+    """`--change` and `--rewind`. They are not keys, so no stored config can repeat them."""
 
     change: bool = False
     """Allow another batch size, mix or length."""

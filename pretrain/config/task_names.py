@@ -38,7 +38,7 @@ SHORTHANDS = {"salience": ("kv", "salience"), "inside": ("needle", "inside")}
 
 
 class OwnTask(NamedTuple):
-    """A user's, written `my_file.py:MyTask[:MODE]`."""
+    """A task of the user's own, written `my_file.py:MyTask[:MODE]`."""
 
     path: Path
     cls: str
@@ -46,7 +46,7 @@ class OwnTask(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Without the folder, so that a frozen copy gives the same samples and results."""
+        """`FILE:CLASS` without the folder, so that a frozen copy gives the same results."""
         return f"{self.path.name}:{self.cls}"
 
     def digest(self) -> str:
@@ -90,7 +90,7 @@ def parse_task(text: str) -> list[tuple[str, str]]:
 
 
 def generates_text(name: str, mode: str) -> bool:
-    """Whether a task of the harness does shows only once it is loaded."""
+    """Whether a task generates text. False for lm-eval's, where only loading one tells."""
     return (name in PROMPT_TASKS or own_task(name) is not None) and not mode
 
 

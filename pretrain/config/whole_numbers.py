@@ -12,7 +12,7 @@ _LARGEST = 10**30  # products of a few still fit a float
 
 
 def whole_number(k: int | None = None, advice: str = "") -> BeforeValidator:
-    """`k` is what that suffix multiplies by, and `m` its square. None refuses both."""
+    """A validator of typed numbers. The suffix `k` multiplies by `k`, and `m` by its square."""
 
     def read(value: Any) -> Any:
         match = _TYPED.fullmatch(value.strip().lower()) if isinstance(value, str) else None

@@ -21,7 +21,7 @@ from .windows import Position, Window, Windows
 
 
 class Batch(NamedTuple):
-    """All [sequences, tokens]."""
+    """Sequences of one length. Every field is [sequences, tokens]."""
 
     tokens: Tensor
     targets: Tensor  # IGNORED where the next token is another document's, a prompt's, or none
@@ -46,7 +46,7 @@ class MicroBatch(NamedTuple):
 
 
 def pack(windows: Sequence[Window | None], length: int) -> Batch:
-    """A short window is padded, and None is all padding."""
+    """Stack windows into a batch. A short window is padded, and None is all padding."""
     tokens = np.zeros((len(windows), length), np.int64)
     targets, begins = np.full_like(tokens, IGNORED), np.zeros(tokens.shape, bool)
     has_next = np.zeros_like(begins)
@@ -86,7 +86,7 @@ class Mix:
         return counts
 
     def locate(self, sequence: int) -> tuple[int, int]:
-        """Its source's index, and its number among that source's windows."""
+        """A sequence's source, by index, and its number among that source's windows."""
         pairs = zip(self.counts(sequence), self.counts(sequence + 1), strict=True)
         return next((n, before) for n, (before, after) in enumerate(pairs) if after > before)
 
@@ -95,7 +95,7 @@ class Mix:
         return self.windows[source].read(number)
 
     def has_targets(self, sequences: range) -> bool:
-        """Whether there is anything to learn in them. Only a source with answers is read."""
+        """Whether any of these sequences has a target. Only a source with answers is read."""
         return any(
             not self.sources[source].dataset.has_answers
             or self.windows[source].read(number).has_targets

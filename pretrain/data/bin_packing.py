@@ -24,7 +24,7 @@ class Group(NamedTuple):
 
 
 class Pieces(NamedTuple):
-    """The same parts of each of some documents. Part n begins at token n × the window's length."""
+    """Pieces of one size: these `parts` of each document of `ranks`. Part n starts n windows in."""
 
     size: int
     ranks: range
@@ -36,7 +36,7 @@ class Pieces(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """Window w holds `each` of the pieces, from number `base + w × each` on."""
+    """The places of some `Pieces`: window w holds `each` of them, from `base + w × each` on."""
 
     pieces: Pieces
     base: int
@@ -52,18 +52,18 @@ class Pattern(NamedTuple):
 
 
 def group_by_length(
-    dataset: Dataset, split: str, min_length: int, length: int, truncated: int, spared: int
+    dataset: Dataset, split: str, min_length: int, length: int, truncated: int, target_only: int
 ) -> list[Group]:
-    """Longest first. The group that wastes most is halved, until all together waste little.
+    """Group the documents by length, longest first, so that rounding up wastes little.
 
-    The `truncated` longest documents get one window each. The last `spared` tokens of any other
-    take no room.
+    The group that wastes most is halved until then. The `truncated` longest documents get one
+    window each. The last `target_only` tokens of any other take no room.
     """
     heap = [(0, 0, truncated)] if truncated else []
     slack, first, documents = 0, truncated, dataset.count(split, min_length)
 
     def size(rank: int) -> int:
-        return length if rank < truncated else dataset.length(split, rank) - spared
+        return length if rank < truncated else dataset.length(split, rank) - target_only
 
     def add(first: int, stop: int) -> None:
         nonlocal slack
@@ -73,7 +73,7 @@ def group_by_length(
 
     while first < documents:  # no group spans a multiple of `length`, so no window is left empty
         whole = (size(first) - 1) // length * length
-        stop = min(documents, dataset.count(split, whole + 1 + spared))
+        stop = min(documents, dataset.count(split, whole + 1 + target_only))
         add(first, stop)
         first = stop
     most = _MOST_SLACK * dataset.tokens(split, min_length)
@@ -86,7 +86,7 @@ def group_by_length(
 
 
 def best_fit(groups: Iterable[Group], length: int) -> list[Pattern]:
-    """Each piece goes into the fullest window that has room. The result is in window order."""
+    """Put each piece into the fullest window that has room. The result is in window order."""
     room = attrgetter("room")
     waiting = sorted(_cut(groups, length), key=lambda pieces: -pieces.size)
     patterns = [Pattern(length, range(sum(pieces.total for pieces in waiting)), ())]
@@ -114,7 +114,7 @@ def contents(patterns: list[Pattern], window: int) -> Iterator[tuple[Pieces, int
 
 
 def _cut(groups: Iterable[Group], length: int) -> Iterator[Pieces]:
-    """A long document is whole windows and a remainder."""
+    """Cut each group's documents into whole windows and a remainder."""
     for ranks, size in groups:
         whole = (size - 1) // length
         if whole:

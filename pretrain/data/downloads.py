@@ -57,7 +57,7 @@ class Download(NamedTuple):
     def folder(self) -> Path:
         label = re.sub(r"[^\w.-]+", "-", self.shown)[-60:].strip("-.")
         key = hashlib.sha256(os.fsencode(self.name)).hexdigest()[:10]
-        # Release 0.1 gave some URLs another label, and data sets know their inputs by path.
+        # A staged folder keeps whatever label it has, since data sets know their inputs by path.
         staged = self.root.glob(f"{self.kind}-*-{key}")
         return min(staged, default=self.root / f"{self.kind}-{label}-{key}")
 
@@ -76,7 +76,7 @@ class Download(NamedTuple):
         return pin["revision"]
 
     def pin(self, revision: str) -> None:
-        """Mark it as staged."""
+        """Mark the download as staged, at this revision."""
         pin = {"format_version": FORMAT_VERSION, "name": self.shown, "revision": revision}
         with atomic_file(self.folder / _PIN) as file:
             file.write(json.dumps(pin).encode())
@@ -105,7 +105,7 @@ def staged_tasks(settings: EvaluationConfig, root: Path) -> dict[str, Path]:
 
 
 def fetch(download: Download) -> None:
-    """An interrupted corpus goes on at the files that it lacks."""
+    """Download it unless it is staged. An interrupted corpus goes on at the files that it lacks."""
     if download.is_staged:
         return
     target = download.files

@@ -49,7 +49,7 @@ class _Pool(NamedTuple):
 
 
 class PackedWindows:
-    """Windows are numbered from `start`, and on through the epochs."""
+    """A stream's windows of whole documents, numbered from `start` and on through the epochs."""
 
     def __init__(
         self,
@@ -65,9 +65,9 @@ class PackedWindows:
         self.length, self.seed = length, seed
         # EOS is only a target, and needs no room. Documents with answers give it room even so,
         # as `concatenate` does, because generated ones are made to fill a sequence with it.
-        self._spared = 0 if dataset.has_answers else 1
+        self._target_only = 0 if dataset.has_answers else 1
         documents = dataset.count(split, min_length)
-        self.tokens = dataset.tokens(split, min_length) - self._spared * documents  # taking room
+        self.tokens = dataset.tokens(split, min_length) - self._target_only * documents
         if truncated := self._truncated(length):
             shortest = dataset.length(split, truncated - 1)
             self.tokens -= dataset.tokens(split, shortest) - truncated * length
@@ -81,7 +81,7 @@ class PackedWindows:
 
     @property
     def padding(self) -> float:
-        """Its share of a whole epoch."""
+        """The share of an epoch's tokens that is padding."""
         return 1 - self.tokens / (self.count * self.length)
 
     def position(self, number: int) -> PackedPosition:
@@ -98,12 +98,12 @@ class PackedWindows:
         return at.epoch + 1 - left / _windows(self._packed[at.pools])
 
     def read(self, number: int) -> Window:
-        """It may be short."""
+        """The window of this number, which may be short."""
         parts = [self._read_piece(*piece) for piece in self._pieces(number)]
         return Window._make(map(np.concatenate, zip(*parts, strict=True)))
 
     def ranges(self, number: int) -> Iterator[tuple[int, int]]:
-        """Where its tokens lie in the stream: one range for each document."""
+        """Where a window's tokens lie in the stream: one range for each document."""
         for rank, start, stop, _ in self._pieces(number):
             first = self.dataset.document_start(self.split, rank, self.min_length)
             yield first + start, first + stop
@@ -120,7 +120,7 @@ class PackedWindows:
         return Window(ids[: stop - start], targets, np.arange(stop - start) == 0)
 
     def _pieces(self, number: int) -> Iterator[tuple[int, int, int, int]]:
-        """For each document of a window: its rank by length, its tokens' range, and its length."""
+        """Each document of a window: its rank by length, its tokens' range, and its length."""
         at = self.position(number)
         order = _order(self._packed, at)
         index, place = _locate(order, at.taken)
@@ -131,7 +131,7 @@ class PackedWindows:
             drawn = shuffled(slot, pieces.total, f"{key}:{ranks.start}:{parts.start}")
             rank, start = ranks[drawn // len(parts)], parts[drawn % len(parts)] * self.length
             length = self.dataset.length(self.split, rank)
-            yield rank, start, min(start + self.length, length - self._spared), length
+            yield rank, start, min(start + self.length, length - self._target_only), length
 
     def _truncated(self, length: int) -> int:
         """How many documents are too long for a window, and longer than all that have no prompt."""
@@ -157,9 +157,9 @@ class PackedWindows:
         return self._epoch(at.epoch + 1)
 
     def _pack(self, length: int, counts: set[int]) -> dict[int, list[_Pool]]:
-        """The pools, for each of these numbers of them."""
+        """Pack the stream into each of these numbers of pools."""
         stream = (self.dataset, self.split, self.min_length)
-        groups = group_by_length(*stream, length, self._truncated(length), self._spared)
+        groups = group_by_length(*stream, length, self._truncated(length), self._target_only)
         return {
             pools: [_Pool(n, best_fit(_dealt(groups, n, pools), length)) for n in range(pools)]
             for pools in counts

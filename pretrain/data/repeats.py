@@ -41,7 +41,7 @@ def check_repeats(config: Config, mix: Mix, phases: Sequence[Phase]) -> list[str
 
 
 def check_planned_repeats(config: Config, parent: Config) -> None:
-    """What the configs alone tell, so that a run is refused before it waits for its parent."""
+    """Refuse the repeats that configs alone show, before a run waits for its parent."""
     ours, theirs = (
         {(x.path, x.min_length): name for name, x in run.data.named_sources().items() if x.weight}
         for run in (config, parent)

@@ -79,7 +79,7 @@ def with_chat_template(tokenizer: dict[str, bytes], sources: list[Source]) -> di
 
 
 def validation_leak_notice(sources: list[Source]) -> str | None:
-    """A text's hash holds it out, so a copy stays on one side only under one validation share."""
+    """A warning if sources' validation shares differ, so that a shared text could leak."""
 
     def share(source: Source) -> float:
         return source.dataset.manifest.made_from.get("validation_share", 0)

@@ -35,7 +35,7 @@ class Excerpt(NamedTuple):
 
 
 class StepContents:
-    """`elsewhere` are data sets that have moved since the run last used them."""
+    """The documents in one step's batch. `elsewhere` are data sets that have since moved."""
 
     def __init__(self, run_dir: Path, step: int, elsewhere: Sequence[Path] = ()) -> None:
         record = read_record(run_dir)
@@ -81,7 +81,7 @@ def _by_document(
 
 
 def _phases_of_checkpoint(run_dir: Path) -> list[Phase]:
-    """An older release kept no history in `run.json`."""
+    """The newest checkpoint's phases, for a `run.json` that has none."""
     if newest := latest_checkpoint(run_dir):
         return newest.phases
     raise UserError(f"{run_dir} does not tell its batches yet; start it again, and then inspect it")

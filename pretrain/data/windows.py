@@ -16,7 +16,7 @@ from pretrain.model.loss import IGNORED
 
 POOLS = 16
 _FEWEST_BLOCKS = 1024
-_ROOM = 16  # windows in a block, if the stream is large enough
+_WINDOWS_IN_BLOCK = 16  # if the stream is large enough
 _LARGEST_BLOCK = 1 << 18  # tokens
 
 
@@ -46,7 +46,7 @@ class Position(NamedTuple):
 
 
 class Windows:
-    """Windows are numbered from `start`, and on through the epochs."""
+    """A stream's windows of `length` tokens, numbered from `start` and on through the epochs."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Windows:
         self.tokens = max(0, dataset.tokens(split, min_length) - 1)  # the last is only a target
         self.count = -(-self.tokens // length)
         # Small blocks mix better, and large ones leave room for a later run's longer windows.
-        roomy = min(_ROOM * length, self.tokens // POOLS)
+        roomy = min(_WINDOWS_IN_BLOCK * length, self.tokens // POOLS)
         most = min(_LARGEST_BLOCK, max(self.tokens // _FEWEST_BLOCKS, roomy)) // length
         self.new_epoch_reason: str | None = None
         self.block = length << max(0, most.bit_length() - 1)
@@ -82,7 +82,7 @@ class Windows:
         return at.epoch + (at.offset + at.taken * at.length) / self.tokens
 
     def read(self, number: int) -> Window:
-        """An epoch's last window may be short."""
+        """The window of this number. An epoch's last may be short."""
         parts = []
         for start, stop in self.ranges(number):
             ids, documents = self.dataset.read(self.split, start, stop + 1, self.min_length)
@@ -91,7 +91,7 @@ class Windows:
         return Window._make(map(np.concatenate, zip(*parts, strict=True)))
 
     def ranges(self, number: int) -> Iterator[tuple[int, int]]:
-        """Where its tokens lie in the stream."""
+        """Where a window's tokens lie in the stream."""
         at = self.position(number)
         key, size = f"{at.seed}:{at.epoch}", self._pool(at)
         pool, place = divmod(at.taken, size)

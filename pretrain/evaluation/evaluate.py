@@ -74,7 +74,7 @@ def evaluate(
     skip_impossible: bool = False,
     staging_dir: Path | None = None,
 ) -> list[Row]:
-    """Return the results of all samples in `out`. A `part` does its share, and returns none."""
+    """Evaluate a model into `out`, and return all results there. A `part` returns none."""
     tasks = [x for task in settings.tasks for x in parse_task(task)]
     foreign = [mode for name, mode in tasks if name == HARNESS]
     harness = Harness(foreign, include_path) if foreign else None

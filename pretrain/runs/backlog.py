@@ -17,12 +17,14 @@ _DUE, _FAILED, _JOB = "due", "failed", "job"
 
 
 class PendingEvaluation(NamedTuple):
+    """A step that `evaluation.every` has asked for. Its state lies in its folder."""
+
     run_dir: Path
     step: int
 
     @property
     def folder(self) -> Path:
-        """Whoever evaluates the step holds this folder's lock."""
+        """The step's folder in the backlog. Whoever evaluates the step holds its lock."""
         return self.run_dir / BACKLOG / str(self.step)
 
     @property
@@ -76,7 +78,7 @@ class PendingEvaluation(NamedTuple):
 
 
 def read_backlog(run_dir: Path) -> list[PendingEvaluation]:
-    """Oldest first, whether due or closed."""
+    """Every step in the backlog, oldest first, whether due or closed."""
     names = (path.name for path in run_dir.glob(f"{BACKLOG}/*/"))
     return sorted(PendingEvaluation(run_dir, int(name)) for name in names if name.isdecimal())
 
@@ -90,7 +92,7 @@ def due_steps(run_dir: Path) -> set[int]:
 
 
 def forget_after(run_dir: Path, step: int) -> None:
-    """Later steps will be trained and asked for again. One in flight loses its lock."""
+    """Drop the later steps, which will be asked for again. One in flight loses its lock."""
     for pending in read_backlog(run_dir):
         if pending.step > step:
             pending.close()

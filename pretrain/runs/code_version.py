@@ -10,7 +10,7 @@ from pretrain.version import __version__
 
 
 def code_version(root: Path = Path(__file__).parents[2]) -> dict[str, str]:
-    """`version`; and in a checkout, its `commit` and whether a tracked file is `dirty`."""
+    """The package's `version`; in a checkout also its `commit`, and whether it is `dirty`."""
     if (frozen := root / "code_version.json").exists():  # a queued job's copy has no .git
         return json.loads(frozen.read_bytes())
     version = {"version": __version__}

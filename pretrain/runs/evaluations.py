@@ -10,7 +10,7 @@ EVALUATIONS_LOCK = ".publishing"  # its writers take turns: several evaluations 
 
 
 def variant(result: Row) -> str:
-    """Its decoder, and whatever else sets it apart from other results of its task and length."""
+    """A result's label: its decoder, and the options that set it apart from others of its task."""
     floor = result.get("gate_floor")
     notes = [*["chat"] * bool(result.get("chat")), *[f"floor {floor}"] * (floor is not None)]
     if scale := result.get("length_scale"):

@@ -28,11 +28,13 @@ Status = Literal["RUNNING", "FINISHED", "KILLED", "FAILED"]
 
 
 class Rewind(BaseModel):
+    """A return to an earlier step, and where the steps after it were put."""
+
     step: int
     folder: str
-    """In the run's own. It holds the run as it was."""
+    """The subfolder that holds the run as it was."""
     key: str | None
-    """Of its MLflow run. None if that belongs to a folder of which this one is a copy."""
+    """The abandoned MLflow run's key. None if this folder is a copy, and the run another's."""
 
 
 class Start(BaseModel):
@@ -44,13 +46,13 @@ class Start(BaseModel):
     changes: dict[str, str | None]
     """Parameters changed since the previous start (all, at the first). None marks a removed key."""
     asked_to_rewind: int | None = None
-    """Its `--rewind`, also if it only repeated the start before it."""
+    """The step given as `--rewind`, even if a requeue only repeated the flag."""
     rewind: Rewind | None = None
 
     @field_validator("changes")
     @classmethod
     def _without_secrets(cls, changes: dict[str, str | None]) -> dict[str, str | None]:
-        """Release 0.1 stored some, which an upload or a report would spread."""
+        """Redact the secrets that a stored record may hold, before an upload spreads them."""
         return {key: redacted_setting(key, value) for key, value in changes.items()}
 
 
@@ -65,16 +67,16 @@ class RunRecord(BaseModel):
     status: Status = "RUNNING"
     end_time: float | None = None
     tracking_uri: str | None = None
-    """Without credentials. None is the folder's own store."""
+    """MLflow's URI, without credentials. None is the folder's own store."""
     phases: list[Phase] = []
-    """As of the last start, for the steps that no checkpoint has yet. A resume never reads them."""
+    """The phases at the last start, for steps with no checkpoint yet. A resume never reads them."""
     rewinding: Rewind | None = None
-    """A rewind under way. If it is interrupted, the next start ends it."""
+    """A rewind that is under way or was interrupted. The next start finishes it."""
     reached: int = 0
     """The furthest step that was dropped to be repeated. MLflow may have the steps up to it."""
 
     def parameters(self) -> dict[str, str]:
-        """As of the last start."""
+        """The run's settings at its last start, as texts by dotted key."""
         latest = {key: value for start in self.starts for key, value in start.changes.items()}
         return {key: value for key, value in latest.items() if value is not None}
 
@@ -88,7 +90,7 @@ class RunRecord(BaseModel):
         return targets | {self.rewinding.step} if self.rewinding else targets
 
     def changes(self) -> Iterator[list[str]]:
-        """For each start after the first, what it changed, as `key: old -> new`."""
+        """Yield what each start after the first changed, as `key: old -> new`."""
         values = upgraded_parameters(self.starts[0].changes)
         for start in self.starts[1:]:
             yield [f"{key}: {values.get(key)} -> {new}" for key, new in start.changes.items()]
@@ -110,7 +112,7 @@ def check_run_folder(run_dir: Path) -> None:
 
 
 def check_fresh_start(run_dir: Path) -> None:
-    """For a folder with no checkpoint. If it had some, starting anew would erase its metrics."""
+    """Refuse to start anew in a folder that has lost its checkpoints: its metrics would go."""
     if (run_dir / IDENTITY).exists() and (rows := last_rows(run_dir, 1)):
         record = read_record(run_dir)
         # The second save waits for the first, so a job that got past it has had a checkpoint.
@@ -208,7 +210,7 @@ def _next_record(
 
 
 def is_copy(run_dir: Path, record: RunRecord) -> bool:
-    """A copy that trains on is a run of its own. A folder that has only moved is not."""
+    """Whether the folder is a copy of a run that still exists, and has not just moved."""
     origin = Path(record.parameters().get("run_dir", run_dir))
     try:
         return not origin.samefile(run_dir) and read_record(origin).key == record.key

@@ -49,7 +49,7 @@ def find_parent(config: Config) -> Checkpoint:
 
 
 def expected_parent(config: Config) -> Parent:
-    """`find_parent`, or for a run that is submitted and lacks that checkpoint, its plan."""
+    """The checkpoint of `init_from`, or the plan of a submitted run that has yet to write it."""
     run, step = config.init_from, config.init.step
     assert run is not None
     is_saved = checkpoint_paths(run) if step is None else checkpoint_path(run, step).exists()
@@ -57,7 +57,7 @@ def expected_parent(config: Config) -> Parent:
 
 
 def find_start(config: Config) -> Checkpoint:
-    """For a config with `init_from`: the run's own newest checkpoint, or else that one's.
+    """The run's own newest checkpoint, or else that of `init_from`.
 
     Once a run has a checkpoint it needs `init_from` no longer, which may well have been deleted.
     """
@@ -92,7 +92,7 @@ def inherited_model(config: Config, stated: dict[str, Any]) -> dict[str, Any]:
 def _retrofit(
     config: Config, stated: dict[str, Any], before: Parent, names: list[str]
 ) -> dict[str, Any]:
-    """A decay that is added starts near 0, and can grow fast. Local mixing starts as nothing."""
+    """Defaults for what is added to a trained model, so that at first it changes nothing."""
     old, new = ([parts_of(name) for name in x] for x in (before.architecture.encodings, names))
     keys: dict[str, Any] = {}
     mixing = stated.get("model.local_mixing", "none")

@@ -18,7 +18,7 @@ from .folder import IDENTITY, SETTINGS, read_record, upgraded_parameters
 def load_config(
     source: str | Path, overrides: Sequence[str] = (), sibling: Path | None = None
 ) -> Config:
-    """`source` is a YAML file or a preset's name; each override is `dotted.key=value`.
+    """Load a YAML file or a preset, with `dotted.key=value` overrides.
 
     `sibling` is a run of the same sweep, which a new run follows where defaults have changed.
     """
@@ -37,7 +37,7 @@ def load_config(
 
 
 def _keep_span(config: Config) -> None:
-    """GAPE's span defaults to the length that the run began with, whatever it has now."""
+    """Default GAPE's span to the length that the run began with, whatever it has now."""
     if newest := newest_usable(checkpoint_paths(config.run_dir), read_manifest)[0]:
         gape = config.model.gape
         gape.span = newest["settings"]["model"]["gape"]["span"] or gape.span
@@ -60,7 +60,7 @@ def _kept_settings(settings: dict[str, Setting], config: Config, run: Path) -> d
 
 
 def _with_inherited_model(settings: dict[str, Setting], source: str) -> dict[str, Setting]:
-    """The model of `init_from` replaces a preset's. What the user wrote wins over both."""
+    """Replace a preset's model by that of `init_from`. What the user wrote wins over both."""
     from .init_from import inherited_model  # imports torch
 
     model = {key: setting for key, setting in settings.items() if key.startswith("model.")}

@@ -35,7 +35,7 @@ _GONE = (errno.ENOENT, errno.ESTALE)
 
 
 class Lock:
-    """A claim's file has two lines: who made it, then a count of beats or `released`."""
+    """A held lock. Its file has two lines: who claimed it, then a count of beats or `released`."""
 
     def __init__(self, path: Path, claim: bytes) -> None:
         self._path, self._claim = path, claim
@@ -189,7 +189,7 @@ def _newest(folder: Path) -> tuple[int, bytes]:
 
 
 def _read(path: Path) -> bytes | None:
-    """Opening a file anew makes NFS ask the server, where `stat` would answer from a cache."""
+    """A file's bytes, or None if it is gone. Unlike `stat`, opening makes NFS ask the server."""
     try:
         return path.read_bytes()
     except OSError as error:
@@ -199,7 +199,7 @@ def _read(path: Path) -> bytes | None:
 
 
 def _parse(content: bytes) -> dict[str, Any]:
-    """Empty for a claim that is not written yet, damaged or of another version."""
+    """A claim's fields. Empty if it is not written yet, damaged or of another version."""
     with contextlib.suppress(ValueError, TypeError, KeyError):
         claim = json.loads(content.partition(b"\n")[0])
         if claim["format_version"] == FORMAT_VERSION:
@@ -227,14 +227,14 @@ def _is_free(content: bytes) -> bool:
 
 
 def _pid_space() -> str:
-    """Equal only for processes that can see each other's pids. A host name would not do."""
+    """A text that is equal only for processes that can see each other's pids."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     # /proc may hide other users' processes.
     return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').readlink()} {os.getuid()}"
 
 
 def _started(pid: int) -> str | None:
-    """In ticks since boot, which tells a process from a later one with its pid. None if dead."""
+    """When a process started, which tells it from a later one with its pid. None if it is dead."""
     try:
         state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):

@@ -71,5 +71,5 @@ def _run_of(source: Path) -> Path:
 
 
 def _key(holder: Path) -> str:
-    """Links are not resolved, since a container may not have them."""
+    """A short hash of the holder's path. Links are not resolved: a container may not have them."""
     return hashlib.sha256(os.fsencode(holder.absolute())).hexdigest()[:12]

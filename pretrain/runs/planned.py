@@ -23,7 +23,7 @@ _FILE = Path(JOB_FILES, "planned.json")
 
 @dataclasses.dataclass(frozen=True)
 class Planned:
-    """It stands in for a `Checkpoint` in the checks of `init_from`."""
+    """A submitted run's model, which stands in for a `Checkpoint` in `init_from`'s checks."""
 
     path: Path  # of the run
     settings: dict[str, Any]  # a `Config.record()`
@@ -57,7 +57,7 @@ _EXPECTED: ContextVar[tuple[Planned, ...]] = ContextVar("expected", default=())
 
 @contextlib.contextmanager
 def expecting(runs: Iterable[Planned]) -> Iterator[None]:
-    """These count as submitted, so that a sweep can check all its runs before it writes any."""
+    """Count these runs as submitted, so that a sweep can check all before it writes any."""
     token = _EXPECTED.set(tuple(runs))
     try:
         yield

@@ -22,7 +22,7 @@ _ONLY_AT_THE_FIRST_STEP = ("init_from", "init.step", "init.optimizer", "init.dat
 def check_resume(
     config: Config, architecture: Architecture, user: UserCode, resume: Checkpoint
 ) -> None:
-    """For what not even `--change` allows."""
+    """Refuse a resume with changes that not even `--change` allows."""
     settings = (flattened(x) for x in (resume.settings, config.record()))
     changes = differences(*({key: x[key] for key in _FIXED} for x in settings))
     changes += model_changes(resume.architecture, architecture)
@@ -67,7 +67,7 @@ def _prefix(source: str, settings: dict[str, Any]) -> str:
 
 
 def warmup_steps(config: Config, resume: Checkpoint | None) -> int:
-    """A share is turned into steps once, so that a longer run does not warm up again."""
+    """The warm-up in steps. A resumed run keeps its own, so a longer one does not warm up again."""
     train = config.train
     if resume and train.warmup_steps is None and train.warmup == resume.settings["train"]["warmup"]:
         return resume.warmup_steps

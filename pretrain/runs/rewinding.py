@@ -36,7 +36,7 @@ from .lock import locked_in_turn
 from .metrics import METRICS, has_diverged, last_rows, parse_row, rewind_metrics
 from .pins import read_pins
 
-_OF_A_STEP = re.compile(r"export-(\d+)|evaluation-(\d+)-[0-9a-f]+")  # as `submit` names them
+_STEP_OUTPUT = re.compile(r"export-(\d+)|evaluation-(\d+)-[0-9a-f]+")  # as `submit` names them
 
 
 def rewind_target(config: Config, asked: int | None) -> Checkpoint | None:
@@ -103,9 +103,9 @@ def is_set_aside(run_dir: Path, step: int, starts: int) -> bool:
 
 
 def _check_not_pinned(run_dir: Path, steps: list[int]) -> None:
-    """A queued job would miss its step, or silently take the new one of that number."""
+    """Refuse to rewind past a step that another folder's queued job needs."""
     for step, holder, file in read_pins(run_dir):
-        is_own = holder == run_dir or _OF_A_STEP.fullmatch(holder.name)
+        is_own = holder == run_dir or _STEP_OUTPUT.fullmatch(holder.name)
         if step in steps and not is_own:
             raise UserError(
                 f"--rewind: a job was queued for {holder}, and needs step {step} of {run_dir}; "
@@ -128,7 +128,7 @@ def _repeats(record: RunRecord, config: Config, step: int, phases: Sequence[Phas
     return (
         record.starts[-1].step <= step
         and not _changed_settings(record, config)
-        and record.phases in ([], list(phases))  # the first release recorded none
+        and record.phases in ([], list(phases))  # an older record has none
         and not has_diverged(config.run_dir)  # a faulty device need not fail twice
     )
 
@@ -144,7 +144,7 @@ def _later_checkpoints(run_dir: Path, step: int) -> list[Path]:
 
 
 def _later_outputs(run_dir: Path, step: int) -> list[Path]:
-    matches = filter(None, (_OF_A_STEP.fullmatch(path.name) for path in run_dir.iterdir()))
+    matches = filter(None, (_STEP_OUTPUT.fullmatch(path.name) for path in run_dir.iterdir()))
     return [run_dir / match[0] for match in matches if int(match[1] or match[2]) > step]
 
 
@@ -187,7 +187,7 @@ def _is_after(line: bytes, step: int) -> bool:
 
 
 def _make_checkpoints_folder(run_dir: Path, folder: Path) -> Path:
-    """If the run's checkpoints lie on another file system they stay on it, behind a link."""
+    """Make a rewind's `checkpoints`. If the run's are on another file system, it is a link."""
     own, aside = run_dir / "checkpoints", folder / "checkpoints"
     if (own.is_symlink() or own.is_mount()) and not aside.exists():
         (own / folder.name).mkdir(exist_ok=True)

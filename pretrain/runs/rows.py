@@ -23,7 +23,7 @@ def read_rows(path: Path, loads: Callable[[bytes], Any] = json.loads) -> Iterato
             if (row := parse_line(line, loads)) is not None:
                 yield row
             elif is_damaged(line):
-                raise UserError(f"{path}:{number}: not a valid row; remove that line")
+                raise UserError(f"{path}:{number}: not a row of this file; remove that line")
 
 
 def parse_line(line: bytes, loads: Callable[[bytes], Any] = json.loads) -> Row | None:
