@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -31,3 +31,9 @@ def failed_write(error: OSError, action: str, otherwise: str = "choose another -
     if error.errno in (*NO_ROOM, None):  # libraries written in Rust give no errno
         return f"cannot {action}: {cause}. Make room there and run again, or {otherwise}."
     return f"cannot {action}: {cause}{f' ({error.filename})' if error.filename else ''}."
+
+
+def some_of(names: Iterable[str], most: int = 4) -> str:
+    """The first names for a message, as in `a, b and 7 more`."""
+    names = list(names)
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)

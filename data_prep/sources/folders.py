@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
-from data_prep.errors import DataError
+from data_prep.errors import DataError, some_of
 
 _JUNK = re.compile(
     r"(?s:\..*)|__pycache__|__MACOSX|Thumbs\.db|desktop\.ini"
@@ -52,10 +52,9 @@ class Folders:
         if is_glob and not kept:  # such as `saved/cache-*`: the pattern asks for just these
             return list(paths)
         if unlisted:
-            more = f" and {len(unlisted) - 1:,} more" if len(unlisted) > 1 else ""
             print(
-                f"Left out {self._shown(min(unlisted))}{more}: no part of what `datasets` saved "
-                "there. To read such a file, name it as an input.",
+                f"Left out {some_of(map(self._shown, sorted(unlisted)), 1)}: no part of what "
+                "`datasets` saved there. To read such a file, name it as an input.",
                 file=sys.stderr,
             )
         return kept

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from data_prep import builtin
-from data_prep.errors import DataError
+from data_prep.errors import DataError, some_of
 from data_prep.sources import remote
 from data_prep.sources.folders import Folders, glob_root, is_junk
 from data_prep.sources.splits import other_splits
@@ -44,12 +44,12 @@ def find_files(
     if for_training and len(inputs) > 1 and (named := other_splits(_sizes(files))):
         if pattern := _expanded_pattern(list(map(str, inputs))):
             raise DataError(
-                f"the inputs are all that {pattern} matches, so {_some(named)} would be trained "
+                f"the inputs are all that {pattern} matches, so {some_of(named)} would be trained "
                 f"on. Give '{pattern}' in quotes to take only the train split. To read another "
                 "split too, name it after that."
             )
         print(
-            f"warning: {_some(named)} will be trained on, being among the inputs. To take only "
+            f"warning: {some_of(named)} will be trained on, being among the inputs. To take only "
             "the train split, name just its files or the folder.",
             file=sys.stderr,
         )
@@ -101,8 +101,8 @@ def _held_out(files: Iterable[InputFile]) -> set[str]:
     """The names of the files that lie beside a `train` split. It tells the user of them."""
     if others := other_splits(_sizes(files)):
         print(
-            f"Took the train split, and left out {_some(others)}. To read any of that, name it as "
-            "an input.",
+            f"Took the train split, and left out {some_of(others)}. To read any of that, name it "
+            "as an input.",
             file=sys.stderr,
         )
     return {name for names in others.values() for name in names}
@@ -126,11 +126,6 @@ def _expanded_pattern(names: list[str]) -> str | None:
 
 def _sizes(files: Iterable[InputFile]) -> dict[str, int]:
     return {file.name: file.size for file in files}
-
-
-def _some(names: Iterable[str], most: int = 4) -> str:
-    names = list(names)
-    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
 
 
 def _expand(name: str, folders: Folders) -> list[str]:

@@ -4,6 +4,7 @@ import re
 import sys
 from pathlib import Path
 
+from data_prep.errors import some_of
 from data_prep.sources.inputs import InputFile
 from data_prep.sources.splits import other_splits
 
@@ -16,11 +17,8 @@ def held_out_files(files: list[InputFile]) -> list[InputFile]:
     others = other_splits({file.name: file.size for file in files})
     for pattern in _HELD_OUT:
         if splits := [x for x in others if re.search(pattern, Path(x).name.lower())]:
-            shown = splits[0] + f" and {len(splits) - 1:,} more" * (len(splits) > 1)
-            print(
-                f"Perplexity is of {shown}. To score another split, give it as --corpus.",
-                file=sys.stderr,
-            )
+            advice = "To score another split, give it as --corpus."
+            print(f"Perplexity is of {some_of(splits, 1)}. {advice}", file=sys.stderr)
             names = {name for split in splits for name in others[split]}
             return [file for file in files if file.name in names]
     return files

@@ -203,7 +203,7 @@ def test_the_checksums_are_as_the_manual_says(dataset):
 
 
 def without_checksums(folder):
-    """As the first release wrote it."""
+    """The data set in the older form, which has no checksums."""
     fields = json.loads((folder / "manifest.json").read_text())
     (folder / fields.pop("checksums")["name"]).unlink()
     (folder / "manifest.json").write_text(json.dumps(fields))
