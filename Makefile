@@ -20,14 +20,14 @@ test: setup .venv/transformers-4/.installed
 	$(PYTEST)
 
 test-quick: setup
-	$(PYTEST) @tests/quick.txt
+	$(PYTEST) -m quick
 
 # With every dependency at the lowest version that pyproject.toml allows.
 test-lowest: BIN := $(LOWEST)/bin
 test-lowest: $(LOWEST)/.installed
 	rm -rf $(LOWEST)/demo
 	$(BIN)/pretrain demo --out $(LOWEST)/demo
-	$(PYTEST) @tests/quick.txt
+	$(PYTEST) -m quick
 
 lint: setup
 	$(BIN)/ruff check .

@@ -56,8 +56,8 @@ def train(
 
     if not isinstance(config, Config):
         raise UserError("train takes what pretrain.load_config returns; call that first")
-    config = checked_again(config)
-    _run(Train(config=config, steering=from_flags(Steering, change=change, rewind=rewind)))
+    steering = from_flags(Steering, change=change, rewind=rewind)
+    _run(Train(config=(config := checked_again(config)), steering=steering))
     return read_metrics(config.run_dir) if (config.run_dir / METRICS).exists() else []
 
 

@@ -3,7 +3,11 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
+
 from pretrain.runs.loading import load_config
+
+pytestmark = pytest.mark.quick
 
 ROOT = Path(__file__).parents[1]
 

@@ -6,6 +6,8 @@ import pytest
 
 from data_prep.atomic import atomic_file, atomic_path
 
+pytestmark = pytest.mark.quick
+
 
 def write(target, as_folder, fail=False):
     with atomic_path(target) as draft:

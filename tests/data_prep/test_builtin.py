@@ -14,6 +14,8 @@ from data_prep.preparation import tasks
 from data_prep.prepare import prepare
 from data_prep.sources.inputs import find_files
 
+pytestmark = pytest.mark.quick
+
 
 @given(st.integers(0, 10**9), st.integers(facts.SHORTEST_DOCUMENT, 3000))
 def test_each_question_has_one_answer_in_its_document(number, size):

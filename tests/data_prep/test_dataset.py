@@ -26,6 +26,8 @@ from data_prep.shards import stored_files
 from data_prep.shards.manifest import INDEX_ROW, SPLITS, StoredFile
 from tests.data_prep.corpora import save_tokenizer, small_bpe, stream, write_corpus
 
+pytestmark = pytest.mark.quick
+
 SHARE = 0.3
 RANDOM = np.random.default_rng(0)
 # Lengths around a tar block of 512 bytes, and documents of a single byte.

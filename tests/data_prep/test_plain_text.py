@@ -9,6 +9,8 @@ from data_prep.plain_text import as_text
 from pretrain.cli.prompt_file import read_prompt
 from pretrain.errors import UserError
 
+pytestmark = pytest.mark.quick
+
 WITH_BOM = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
 

@@ -16,6 +16,7 @@ from tests.kernels.cases import DECAYS, FAST, WINDOWS, assert_matches, exact, ma
 pytestmark = pytest.mark.parametrize("backend", FAST)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("decay", DECAYS)
 @pytest.mark.parametrize("documents", [0, 3])
 def test_every_decay(backend, decay, documents):

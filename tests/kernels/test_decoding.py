@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from decay_attention import decoding_step, key_bounds, one_query
 from tests.kernels.cases import DECAYS, FAST, WINDOWS, assert_matches, exact, make_inputs
 
+pytestmark = pytest.mark.quick
+
 PER_KEY = ("k", "v", "exposure", "clock")
 
 

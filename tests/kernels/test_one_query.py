@@ -9,6 +9,8 @@ from decay_attention import attention
 from decay_attention.cpu import backend as cpu_backend
 from tests.kernels.cases import DECAYS, WINDOWS, assert_matches, exact, make_inputs
 
+pytestmark = pytest.mark.quick
+
 
 def step(inputs, **options):
     with pytest.MonkeyPatch.context() as patch:

@@ -6,6 +6,8 @@ import torch
 from decay_attention import attention
 from tests.kernels.cases import make_inputs
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("decay", ["gape", "all"])
 @pytest.mark.parametrize(("window", "sinks"), [(None, False), (1, True), (2, False), (None, True)])

@@ -26,6 +26,8 @@ from pretrain.runs.rows import read_rows
 from tests.pretrain.small_runs import assert_same_curve, in_layout, metrics_of
 from tests.pretrain.steering import launch, train
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(autouse=True)
 def stored(tmp_path, monkeypatch):

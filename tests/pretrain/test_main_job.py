@@ -19,6 +19,8 @@ from pretrain.training.rank import run_rank
 from tests.pretrain.small_runs import assert_same_curve, small_config
 from tests.ranks import on_ranks
 
+pytestmark = pytest.mark.quick
+
 STEPS, LAYERS, RING = 6, 1, 2
 JOB = (
     *("model.encoding=alibi+qdecay", f"model.layers={LAYERS}", "model.heads=2", "model.kv_heads=1"),

@@ -1,9 +1,12 @@
 import subprocess
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from slurm_helpers.quoting import shell_word
+
+pytestmark = pytest.mark.quick
 
 
 @given(st.text(st.characters(exclude_characters="\0", exclude_categories=["Cs"]), max_size=12))

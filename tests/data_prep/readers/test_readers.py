@@ -26,6 +26,8 @@ from data_prep.readers import Bad, json_values, locate, multistream, records
 from data_prep.sources.inputs import find_files
 from tests.data_prep.corpora import TEXTS, json_lines
 
+pytestmark = pytest.mark.quick
+
 
 def parquet(rows, **options):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := io.BytesIO(), **options)

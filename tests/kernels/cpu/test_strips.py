@@ -14,6 +14,8 @@ from decay_attention.cpu import strips as cpu_strips
 from tests.kernels.cases import DECAYS, WINDOWS, assert_matches, exact, make_inputs, run
 from tests.kernels.test_pruning import decaying, dropped_mass, stats_of
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(autouse=True)
 def no_tiles(monkeypatch):

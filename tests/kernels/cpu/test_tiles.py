@@ -35,6 +35,8 @@ from tests.kernels.test_pruning import (  # noqa: F401
     test_pruning_within_a_window,
 )
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def backend(monkeypatch):

@@ -18,6 +18,8 @@ from pretrain.training.preflight import preflight
 from tests.pretrain.attempts import KEYS, assert_ends_unbroken, attempt, before_step, kept
 from tests.pretrain.small_runs import command, small_config
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def config(data, tmp_path):

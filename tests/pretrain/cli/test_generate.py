@@ -10,6 +10,8 @@ from pretrain.hf.loading import load_model
 from tests.data_prep.corpora import digit_triples, save_tokenizer
 from tests.pretrain.decoding.tiny import build, byte_tokenizer, steps
 
+pytestmark = pytest.mark.quick
+
 TEMPLATE = "{% for x in messages %}<{{ x.role }}>{{ x.content }}{% endfor %}<reply>"
 UNWANTED = {"do_sample": True, "top_k": 2, "top_p": 0.1, "repetition_penalty": 9.0, "num_beams": 3}
 UNWANTED |= {"suppress_tokens": list(range(128)), "stop_strings": ["a"], "max_new_tokens": 1}

@@ -7,6 +7,8 @@ from pretrain.config.files import shipped
 from pretrain.errors import UserError
 from pretrain.runs.loading import load_config
 
+pytestmark = pytest.mark.quick
+
 
 def load(tmp_path, text, *overrides, encoding="utf-8"):
     (tmp_path / "my.yaml").write_bytes(text.encode(encoding))

@@ -16,6 +16,8 @@ from pretrain.data.sources import Source
 from pretrain.data.windows import Windows, shuffled
 from pretrain.model.loss import IGNORED
 
+pytestmark = pytest.mark.quick
+
 
 class Counting:
     """A stream of any size, in documents of 100 tokens. Each token is its own position."""

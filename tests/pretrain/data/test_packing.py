@@ -17,6 +17,8 @@ from pretrain.data.packed_windows import PackedWindows
 from pretrain.data.sources import Source
 from pretrain.model.loss import IGNORED
 
+pytestmark = pytest.mark.quick
+
 SPAN = 10**9
 
 

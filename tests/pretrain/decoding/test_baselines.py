@@ -14,6 +14,8 @@ from pretrain.errors import UserError
 from tests.pretrain.decoding import formulas
 from tests.pretrain.decoding.tiny import PROMPTS, assert_close, build, byte_tokenizer, steps
 
+pytestmark = pytest.mark.quick
+
 SENTENCES = ["Ann has a key.", " Bob has a ring.", " Cy has a clock.", " Di has a gate."]
 QUESTION = " Who has the key? It is"
 

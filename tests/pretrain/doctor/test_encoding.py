@@ -11,6 +11,8 @@ from pretrain.training.preflight import preflight
 from tests.pretrain.small_runs import USER_ENCODING, USER_MIXING, small_config
 from tests.test_docs import example
 
+pytestmark = pytest.mark.quick
+
 TEMPLATE = """
 import random
 from pathlib import Path

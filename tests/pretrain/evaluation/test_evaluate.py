@@ -88,6 +88,7 @@ def test_which_split_is_scored(tmp_path, layout):
     assert list(documents([held_out(str(tmp_path))])) == [x for x in layout.split() if "+" in x]
 
 
+@pytest.mark.quick
 def test_likelihood_salience_and_generation_with_and_without_pcd(saved, tmp_path):
     """The model has 64 positions, and no prompt is cut to them."""
     model = build("llama", max_position_embeddings=64)
@@ -202,6 +203,7 @@ def test_no_tensor_is_quadratic_in_the_length(kind):
     assert max(event.self_cpu_memory_usage for event in profile.events()) < len(tokens) ** 2
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("kind", "options", "message"),
     [

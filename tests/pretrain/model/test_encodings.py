@@ -13,6 +13,8 @@ from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
 from pretrain.model.builtin_encodings import alibi_slopes, builtin_encoding
 from pretrain.model.encoding import Site
 
+pytestmark = pytest.mark.quick
+
 N, HEADS, KV_HEADS, D, WIDTH = 20, 4, 2, 8, 16
 SITE = Site(0, 1, WIDTH, HEADS, KV_HEADS, D, slice(None), slice(None))
 POSITIONS = torch.arange(N)[None]

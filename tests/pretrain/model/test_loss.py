@@ -6,6 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pretrain.model import loss
 from tests.ranks import on_ranks
 
+pytestmark = pytest.mark.quick
+
 
 def sharded_loss(hidden, weight, targets, vocab_size, z):
     loss.CHUNK_LOGITS["cpu"] = 1

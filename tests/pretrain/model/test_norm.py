@@ -8,6 +8,8 @@ from torch import nn
 
 from pretrain.model.norm import RMSNorm
 
+pytestmark = pytest.mark.quick
+
 
 def results(norm, x, weight, d_out):
     x, norm.weight = x.detach().requires_grad_(), nn.Parameter(weight)

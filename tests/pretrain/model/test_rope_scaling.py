@@ -12,6 +12,8 @@ from pretrain.config.model import ModelConfig, RopeConfig
 from pretrain.model.builtin_encodings import Rope
 from pretrain.model.encoding import Site
 
+pytestmark = pytest.mark.quick
+
 POSITIONS = torch.tensor([[0, 1, 17, 4095, 65_000]])
 
 

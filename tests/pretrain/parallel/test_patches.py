@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.pretrain.small_runs import new_trainer, small_config
 from tests.ranks import on_ranks
 
+pytestmark = pytest.mark.quick
+
 
 def first_step_without(patch, config):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

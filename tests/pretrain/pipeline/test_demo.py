@@ -6,6 +6,8 @@ from pretrain.config.run import experiment_settings
 from pretrain.errors import UserError
 from pretrain.pipeline.demo import demo_configs
 
+pytestmark = pytest.mark.quick
+
 
 def test_the_baseline_differs_only_in_its_encoding(tmp_path):
     overrides = ["model.qdecay.gate=sigmoid", "train.lr=1e-3", "seed=3", f"run_dir={tmp_path}/x"]

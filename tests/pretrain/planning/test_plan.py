@@ -12,6 +12,8 @@ from pretrain.runs.loading import load_config
 from pretrain.training.preflight import preflight
 from tests.pretrain.small_runs import in_layout, metrics_of, new_trainer, small_config
 
+pytestmark = pytest.mark.quick
+
 
 def test_the_plan_counts_what_a_run_writes(data, tmp_path):
     keys = ["model.encoding=rope+gape", "model.qkv_bias=true", "model.width=128", "train.steps=7"]

@@ -66,6 +66,7 @@ def sections(path):
     return re.findall("<h2[^>]*>(.*?)</h2>", path.read_text())
 
 
+@pytest.mark.quick
 def test_seeds_are_averaged_and_what_is_missing_is_not_zero(sweep):
     rows = {
         (x["run"], x["task"], x["length"]): x for x in table(sweep / "report-files/results.csv")

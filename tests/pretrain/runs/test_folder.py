@@ -20,6 +20,8 @@ from pretrain.runs.folder import check_run_folder, open_run_folder, read_record
 from pretrain.runs.metrics import append_metrics, end_of_step, read_metrics
 from pretrain.runs.rewinding import go_back
 
+pytestmark = pytest.mark.quick
+
 
 def start(config, step):
     go_back(config, step)

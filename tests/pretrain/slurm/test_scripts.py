@@ -16,6 +16,8 @@ from pretrain.slurm.site import seconds
 from tests.data_prep.sources.test_remote import site as web  # noqa: F401
 from tests.pretrain.decoding.tiny import build, byte_tokenizer
 
+pytestmark = pytest.mark.quick
+
 
 def dry_run(tmp_path, preset, *words):
     status = main(["submit", preset, f"run_dir={tmp_path}/run", "--dry-run", *words])

@@ -430,6 +430,7 @@ with mirroring(config):
         eventually(lambda: uploader.status() == psutil.STATUS_ZOMBIE)
 
 
+@pytest.mark.quick
 def test_the_default_store_is_in_the_folder_and_is_not_written_from_two_nodes(
     tmp_path, monkeypatch
 ):

@@ -7,6 +7,8 @@ from pretrain.errors import UserError
 from pretrain.training.preflight import preflight
 from tests.pretrain.small_runs import USER_ENCODING, small_config
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("overrides", "message"),

@@ -9,6 +9,8 @@ from pretrain.training.notices import without_effect
 from pretrain.training.schedule import learning_rate
 from tests.pretrain.steering import Run, launch
 
+pytestmark = pytest.mark.quick
+
 
 def test_schedule():
     train = TrainConfig(steps=13, warmup=0.15, lr=2, final_lr=0.1)

@@ -62,6 +62,7 @@ def loss_of(model, config):
     return (total / count).item()
 
 
+@pytest.mark.quick
 def test_each_family_has_its_own_loss_in_the_trainer_and_comes_back_whole(texts, tmp_path):
     models, configs = {}, []
     for name, (kind, changes) in SOURCES.items():

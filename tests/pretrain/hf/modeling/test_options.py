@@ -18,6 +18,8 @@ from tests.pretrain.decoding import formulas
 from tests.pretrain.decoding.test_pcd import check_steps
 from tests.pretrain.decoding.tiny import PROMPTS, assert_close, build
 
+pytestmark = pytest.mark.quick
+
 SCALED = ["rope", "alibi+qdecay", "rope+qdecay", "fox+qdecay", "p-rope+gape"]
 
 
