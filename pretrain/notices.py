@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def plain_warnings() -> Iterator[None]:
-    """Each text once, without a line of source."""
+    """Within the block, print each warning once, and without its line of source."""
     show = functools.cache(lambda text: print(f"warning: {text}", file=sys.stderr))
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: show(str(message))

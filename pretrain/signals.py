@@ -21,7 +21,7 @@ def stop_requested() -> bool:
 
 @contextlib.contextmanager
 def catching_stops() -> Iterator[None]:
-    """It may be nested. A second Ctrl-C interrupts as usual."""
+    """Within the block, a stop signal only sets `stop_requested`. A second Ctrl-C interrupts."""
     outermost = signal.getsignal(signal.SIGUSR1) is not _note
     if not outermost or threading.current_thread() is not threading.main_thread():
         yield
@@ -40,7 +40,7 @@ def catching_stops() -> Iterator[None]:
 
 @contextlib.contextmanager
 def exiting_on_stop(tidy: Callable[[], object] = lambda: None) -> Iterator[None]:
-    """For start-up, which has nothing to save: a stop calls `tidy` and ends the process at once.
+    """Within the block, which has nothing to save, a stop calls `tidy` and ends the process.
 
     A thread does that, since Python runs no handler while this one waits for other ranks.
     """
@@ -67,7 +67,7 @@ def exiting_on_stop(tidy: Callable[[], object] = lambda: None) -> Iterator[None]
 
 
 def exit_stopped(tidy: Callable[[], object]) -> NoReturn:
-    """End a start-up, from any thread."""
+    """Call `tidy`, and exit as stopped with nothing lost. Any thread may call this."""
     try:
         tidy()
         if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":

@@ -15,7 +15,7 @@ from .downloads import Download, evaluation_download
 
 
 def downloads(config: Config) -> Iterator[Download]:
-    """All that is still needed: nothing for a source that is prepared, or a model imported."""
+    """The config's downloads, less those of a source that is prepared or a model imported."""
     root = config.staging_dir
     if (model := model_to_import(config)) and is_hub_name(model):
         yield Download("model", model, root)

@@ -73,7 +73,7 @@ def expand(
                     ours = experiment_settings(config.record())
                     alike = (x for x, its in existing.items() if not _first_change(its, ours))
                     config.run_dir = next(alike, run)
-        if _is_ropes_row(config, given):
+        if _stretches_no_rope(config, given):
             continue
         trainings.setdefault(training, config)
         if any(x.run_dir == config.run_dir and not _share_training(x, config) for x in cells):
@@ -85,8 +85,8 @@ def expand(
     return folder, cells
 
 
-def _is_ropes_row(config: Config, given: set[str]) -> bool:
-    """Whether a row that stretches RoPE has met another encoding, from the command line."""
+def _stretches_no_rope(config: Config, given: set[str]) -> bool:
+    """Whether a cell would stretch RoPE in a model that the command line has left with none."""
     stretches = config.evaluation.rope_scaling and "evaluation.rope_scaling" not in given
     return bool(stretches) and "rope" not in config.model.sections and "model.encoding" in given
 

@@ -17,7 +17,7 @@ from .record import Submission, owner_key
 
 
 def with_init_step(config: Config) -> Config:
-    """Fill in `init.step`, since that run may go on. A second `submit` chooses the same."""
+    """Fix which step of `init_from` to start from, since that run may go on meanwhile."""
     if not config.init_from or config.init.step is not None:
         return config
     planned, step = read_planned(config.init_from), None

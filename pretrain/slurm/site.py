@@ -45,7 +45,7 @@ def _memory(text: str) -> str:
 
 
 def mebibytes(memory: str) -> int:
-    """A `Memory` in Slurm's default unit."""
+    """Convert a size such as `64G` to MiB, Slurm's default unit."""
     number, unit = (memory, "M") if memory.isdecimal() else (memory[:-1], memory[-1])
     return -(-int(number) * 1024 ** "KMGT".index(unit) // 1024)
 

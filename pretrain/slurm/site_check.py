@@ -107,7 +107,7 @@ def _try_layout(site: SiteProfile, folder: Path, trial: Config) -> Iterator[Find
 
 
 def _run(job: Job, description: str) -> Finding | None:
-    """Queue it and wait. None if it completed."""
+    """Queue a job and wait for it. Return its failure, or None if it completed."""
     job_id = commands.submit(render(job), secrets=job.carried)
     try:
         print(f"Waiting for job {job_id}, with {description}.", file=sys.stderr)

@@ -36,8 +36,9 @@ def run_rank(
     on_failure: Callable[[Failure], None] | None = None,
     steering: Steering = NO_STEERING,
 ) -> "Trainer":
-    """Raises `StoppedError` after a signal. A failure, or a signal in start-up, ends the process.
+    """Train as one rank, and return its trainer.
 
+    A signal raises `StoppedError`. A failure, or a signal in start-up, ends the process.
     `on_failure` is given the failure first. Without it, only the first rank to fail prints its
     error, since the others' errors follow from that one.
     """
@@ -124,7 +125,7 @@ class _Rank:
         self.held.close()
 
     def _leave(self) -> None:
-        """Tell the other ranks, which may have had no signal and would wait for this one."""
+        """Leave a start-up. Tell the other ranks, which may have no signal and would wait."""
         if self.owns_folder and self.config.parallel.ranks > 1:
             with contextlib.suppress(OSError):
                 (self.config.run_dir / STACKS).mkdir(exist_ok=True)
@@ -140,7 +141,7 @@ class _Rank:
             self.held.close()
 
     def _agreed_spec(self, steering: Steering) -> RunSpec:
-        """All ranks take rank 0's step of `init_from`, which may be a run that is still saving."""
+        """Run `preflight` with rank 0's step of `init_from`, since that run may be saving more."""
         config = self.config
         with self.channel.sharing_errors():
             spec = preflight(config, steering=steering)

@@ -25,9 +25,9 @@ from .rank import run_rank, serve_rank
 
 
 def train(config: Config, steering: Steering = NO_STEERING) -> None:
-    """Resumes if `config.run_dir` has a checkpoint. After a signal, raises `StoppedError`.
+    """Train to the last step, from the run's newest checkpoint if it has one.
 
-    A signal that comes before there is anything to save may end the process instead.
+    A signal raises `StoppedError`, or ends the process if there is nothing to save yet.
     """
     ranks, launched = config.parallel.ranks, launched_ranks()
     needs = f"parallel.data × context × tensor × pipeline needs {ranks} ranks"

@@ -49,7 +49,7 @@ class Queued(NamedTuple):
 
 
 def check(script: str, cluster: str | None) -> bool:
-    """Raise if Slurm would refuse a script. False if only queueing it would tell."""
+    """Raise if Slurm would refuse a script. Return False if no nodes could take it now."""
     try:
         _retrying(lambda: _sbatch(script, ["--test-only"], {}))
     except SlurmError as error:
@@ -91,7 +91,7 @@ def queue(cluster: str | None = None) -> list[Queued]:
 
 
 def settled_queue(endings: tuple[str, ...], cluster: str | None) -> list[Queued]:
-    """The jobs whose names end so, once none is COMPLETING, which may yet mean requeued."""
+    """The jobs whose names have these endings, once none is COMPLETING and may yet requeue."""
     deadline = time.monotonic() + _COMPLETING_SECONDS
     while True:
         jobs = [job for job in queue(cluster) if job.name.endswith(endings)]
@@ -123,7 +123,10 @@ def cancel(job_ids: Collection[int], cluster: str | None) -> None:
 
 
 def signals_every_process(cluster: str | None) -> bool:
-    """Of a task. `SignalChildrenProcesses` makes it do so too, but scontrol does not show that."""
+    """Whether Slurm signals all of a task's processes, and not only its first.
+
+    `SignalChildrenProcesses` makes it do so too, but scontrol does not show that.
+    """
     return "proctrack/linuxproc" in _ask("scontrol", cluster, ["show", "config"])
 
 
@@ -152,7 +155,7 @@ def memory_per_gpu(cluster: str | None, partitions: str | None, gpu_type: str | 
 
 
 def _all_nodes_work(cluster: str | None) -> bool:
-    """False too where a site hides its nodes."""
+    """Whether Slurm shows its nodes, and none is down or drained."""
     try:
         listing = _ask("sinfo", cluster, ["--all", "--noheader", "--format=state=%T"])
     except SlurmError:

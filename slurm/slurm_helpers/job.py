@@ -60,5 +60,5 @@ class Job:
         return {CARRIER + name: value for name, value in self.secrets.items() if value is not None}
 
     def log(self, job_id: int) -> str:
-        """Of an array, a pattern for its tasks' logs."""
+        """The path of the job's log, or for an array a pattern for its tasks' logs."""
         return f"{self.files}-{job_id}{'_*' if self.array else ''}.log"

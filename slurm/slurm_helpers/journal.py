@@ -9,7 +9,7 @@ _FAILURES = ("setup-failed", "refused", "gave-up", "not-requeued")
 
 
 class Journal(NamedTuple):
-    """Of one job, or one task of an array."""
+    """How one job, or one task of an array, last stood, as its script noted."""
 
     log: Path
     restarts: int
@@ -30,7 +30,7 @@ class Journal(NamedTuple):
 
 
 def read_journals(files: Path, job_id: int) -> list[Journal]:
-    """`files` is the job's `Job.files`. A job that never started has no journal."""
+    """Read a job's journal, or one for each task of an array that has started."""
     stem = f"{glob.escape(files.name)}-{job_id}"
     paths = [*files.parent.glob(f"{stem}.journal"), *files.parent.glob(f"{stem}_*.journal")]
     return [_read(path) for path in sorted(paths)]

@@ -11,7 +11,7 @@ _PLAIN_OPTION = re.compile(r"[\w@%+=:,./-]*", re.ASCII)
 
 
 def shell_word(text: object) -> str:
-    """Always one line: sbatch reads `#PBS` lines even inside quotes, and refuses CRLF."""
+    """Quote text for bash, on one line: sbatch reads `#PBS` inside quotes, and refuses CRLF."""
     if isinstance(text, Shell):
         return f'"{text}"'
     word = str(text)
@@ -26,7 +26,7 @@ def shell_word(text: object) -> str:
 
 
 def directive(option: str) -> str:
-    """`option` is `--name` or `--name=value`."""
+    """The `#SBATCH` line for `--name` or `--name=value`."""
     name, equals, value = option.partition("=")
     if not re.fullmatch(r"--[a-z][a-z0-9-]*", name):
         raise SlurmError(f"{option!r} is not an sbatch option; write --name or --name=value")

@@ -117,14 +117,14 @@ def _options(job: Job) -> Iterator[str]:
 
 
 def _exporting_secrets(option: str, job: Job) -> str:
-    """An `--export` that limits the job's variables must let these through."""
+    """Widen an `--export` that limits the job's variables, so that its secrets get through."""
     listed = [x for x in option.partition("=")[2].split(",") if x.upper() not in ("NONE", "NIL")]
     names = [prefix + name for name in job.secrets for prefix in (CARRIER, "")]
     return option if "ALL" in map(str.upper, listed) else f"--export={','.join(listed + names)}"
 
 
 def _setup_lines(job: Job) -> Iterator[str]:
-    """Queued by hand, a script takes each secret from the variable of its own name."""
+    """The site's set-up, and the secrets. Queued by hand, each comes from its own variable."""
     for name in map(_variable, job.secrets):
         missing = f"${{{name}?export it before sbatch, since this script does not hold it}}"
         yield f'export {CARRIER}{name}="${{{CARRIER}{name}-{missing}}}"'

@@ -16,7 +16,10 @@ from .step_jobs import ARCHIVE_VARIABLE
 
 
 def check_evaluation(config: Config, tokenizer: dict[str, bytes], runs_here: bool) -> None:
-    """`tokenizer` is its files, by name. `runs_here` is false on a login node."""
+    """Refuse settings of `evaluation.every` that could never work.
+
+    `tokenizer` is its files, by name. `runs_here` is false on a login node.
+    """
     settings = config.evaluation
     if not settings.every:
         return

@@ -31,7 +31,10 @@ from tests.kernels.stock.test_flash import (
 )
 from tests.ranks import on_ranks
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-ins are for the CPU")
+pytestmark = [
+    pytest.mark.quick,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-ins are for the CPU"),
+]
 UNUSED = dict(window_size_left=-1, window_size_right=-1, softcap=0.0, alibi_slopes=None)
 
 
