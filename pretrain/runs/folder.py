@@ -91,7 +91,7 @@ class RunRecord(BaseModel):
 
     def changes(self) -> Iterator[list[str]]:
         """Yield what each start after the first changed, as `key: old -> new`."""
-        values = upgraded_parameters(self.starts[0].changes)
+        values: dict[str, Any] = upgraded_parameters(self.starts[0].changes)
         for start in self.starts[1:]:
             yield [f"{key}: {values.get(key)} -> {new}" for key, new in start.changes.items()]
             values |= start.changes
