@@ -22,6 +22,7 @@ from pretrain.evaluation.store import RESULTS, SAMPLES, read_settings
 from pretrain.evaluation.summary import gain_by_sample
 from pretrain.report.figures import STYLE, Line, lines, tokens
 from pretrain.report.runs import Group, load_groups
+from pretrain.report.seeds import mean_gain, mean_score
 from pretrain.runs.metrics import read_metrics
 from pretrain.runs.rows import Row, read_rows
 
@@ -93,22 +94,16 @@ class Study:
         return [[rows[n] for n in sorted(rows)] for rows in self._samples[case].values()]
 
     def score(self, case: Case) -> Estimate | None:
-        most = {"perplexity": math.inf, "facts:salience": 1}.get(case.task, 100)
-        seeds = [Estimate(x["score"], x["low"], x["high"]) for x in self.rows(case)]
-        return over_seeds(seeds, 0, most) if seeds else None
+        rows = self.rows(case)
+        return mean_score(case.task, rows) if rows else None
 
-    def difference(self, first: Case, second: Case, most: float = 100) -> Estimate | None:
-        """Paired by seed and by sample."""
+    def difference(self, first: Case, second: Case) -> Estimate | None:
+        """The first less the second, paired by seed and by sample. For perplexity, their ratio."""
         if not (self.rows(first) and self.rows(second)):
             return None
         pairs = zip(self.samples(first), self.samples(second), strict=True)
         gains = [gain_by_sample(first.task, list(zip(x, y, strict=True))) for x, y in pairs]
-        return over_seeds(gains, -most, most)
-
-    def ratio(self, first: Case, second: Case) -> Estimate | None:
-        """Of two perplexities, whose samples hold losses."""
-        logs = self.difference(first, second, math.inf)
-        return logs and Estimate._make(None if x is None else math.exp(x) for x in logs)
+        return mean_gain(first.task, gains)
 
 
 def shown(name: str) -> str:
@@ -203,7 +198,9 @@ def held_out_text(study: Study) -> None:
 
     def row_of(name: str) -> list[str]:
         base = Case(name, "perplexity", first)
-        ratios = (study.ratio(base._replace(length=last, scaled=x), base) for x in (False, True))
+        ratios = (
+            study.difference(base._replace(length=last, scaled=x), base) for x in (False, True)
+        )
         rows = study.rows(Case(name, "perplexity:inside", last))
         pairs = [100 * np.mean(row["pairs"]) for row in rows if "pairs" in row]
         share = text(mean(pairs, 0)) if pairs else ""
@@ -213,7 +210,7 @@ def held_out_text(study: Study) -> None:
     table("Held-out text", header, map(row_of, (*MAIN, *GATES, *ONE_SEED)))
     rope = Case("rope", "perplexity", 0)
     ratios = {f"{x} / rope": [rope._replace(name=x), rope] for x in (QDECAY, RETROFIT)}
-    by_length("Ratios of perplexity", ratios, study.ratio, digits=2)
+    by_length("Ratios of perplexity", ratios, study.difference, digits=2)
 
 
 def gates(study: Study) -> None:
@@ -240,16 +237,16 @@ def gates(study: Study) -> None:
 
 def decoding(study: Study) -> None:
     def row_of(name: str, decoder: str, length: int) -> list[str]:
-        def gain(task: str, most: float) -> Estimate | None:
+        def gain(task: str) -> Estimate | None:
             greedy = Case(name, task, length)
-            return study.difference(greedy._replace(decoder=decoder), greedy, most)
+            return study.difference(greedy._replace(decoder=decoder), greedy)
 
         salience = Case(name, "facts:salience", length)
         top = statistics.fmean(100 * x["top_8"] for x in study.rows(salience))
         return [
             *(f"`{name}`", f"`{decoder}`", tokens(length)),
             *(text(study.score(salience), 2), f"{top:.0f}"),
-            *(text(gain("facts:salience", 1), 2), text(gain("facts", 100))),
+            *(text(gain("facts:salience"), 2), text(gain("facts"))),
         ]
 
     for length in LENGTHS[:3]:
@@ -288,7 +285,7 @@ def draw(study: Study, path: Path) -> None:
         series.append(Line(name.replace("`", ""), means, colour, band=band))
     series.append(Line("a guess", dict.fromkeys(lengths, 12.5), colour=7, dash=1))
     with matplotlib.rc_context(STYLE):
-        figure = lines(series, "length in tokens", "recall, %", lengths=True, marks=LENGTHS[:1])
+        figure = lines(series, "length in tokens", "recall, %", marks=LENGTHS[:1])
         figure.suptitle("With the length scale: mean and range of three seeds")
         figure.savefig(path, dpi=100)
 

@@ -1,6 +1,7 @@
-"""The backend that a run would use, against the reference in float64."""
+"""Check the attention backend that a run would use against the reference in float64."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,16 +30,15 @@ def check(config: Config) -> Iterator[Finding]:
         yield Finding("FAIL", str(refusal), "set attention.backend=auto")
         return
 
-    ours = _results(inputs, d_out, backend=backend)
-    exact = {name: x.double() for name, x in inputs.items()}
-    reference = _results(exact, d_out.double(), backend="reference")
-    errors = torch.stack([(ours[x] - y).norm() / y.norm() for x, y in reference.items()])
-    error, where = errors.nan_to_num(torch.inf).max(0)
+    error, where = relative_errors(
+        functools.partial(attention, backend=backend), inputs, d_out
+    ).max(0)
+    names = ["the output", *(f"the gradient of {name}" for name in inputs)]
     tried = f"the {backend} backend in {dtype}, head size {size}"
     if error > TOLERANCE[dtype]:
         yield Finding(
             "FAIL",
-            f"{tried}: {list(reference)[where]} is off by {error:.0e} of the reference",
+            f"{tried}: {names[where]} is off by {error:.0e} of the reference",
             "do not train with it; install the torch and triton of constraints.txt, empty "
             "~/.triton/cache, or set another attention.backend",
         )
@@ -55,7 +55,7 @@ def check(config: Config) -> Iterator[Finding]:
 def random_inputs(
     dtype: torch.dtype, size: int, device: str, tokens: int = _TOKENS, kv_heads: int = 2
 ) -> tuple[dict[str, Tensor], Tensor]:
-    """Grouped heads with every gate, and rates from none to enough for pruning."""
+    """Draw attention's inputs, with grouped heads and every gate, and its output's gradient."""
     generator = torch.Generator().manual_seed(0)
     q, k, v, d_out = (
         torch.randn(1, group * kv_heads, tokens, size, generator=generator).to(device, dtype)
@@ -69,11 +69,21 @@ def random_inputs(
     return {"q": q, "k": k, "v": v} | gates, d_out
 
 
-def _results(inputs: dict[str, Tensor], d_out: Tensor, **options: Any) -> dict[str, Tensor]:
-    leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
-    doc_ids = (torch.arange(_TOKENS, device=d_out.device) >= 50).long()[None]
-    gates: dict[str, Any] = {name: x for name, x in leaves.items() if name not in ("q", "k", "v")}
-    out = attention(leaves["q"], leaves["k"], leaves["v"], doc_ids=doc_ids, **gates, **options)
-    gradients = torch.autograd.grad(out, list(leaves.values()), d_out)
-    names = (f"the gradient of {name}" for name in leaves)
-    return {"the output": out.detach(), **dict(zip(names, gradients, strict=True))}
+def relative_errors(
+    function: Callable[..., Any],
+    inputs: dict[str, Tensor],
+    d_out: Tensor,
+    shard: Callable[[Tensor], Tensor] = lambda whole: whole,
+) -> Tensor:
+    """The error of the output and of each gradient, against the reference backend in float64."""
+    doc_ids = (torch.arange(d_out.shape[2], device=d_out.device) >= 50).long()[None]
+
+    def results(run: Callable[..., Any], change: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        leaves = {name: change(x).detach().requires_grad_() for name, x in inputs.items()}
+        out = run(**leaves)
+        return [out.detach(), *torch.autograd.grad(out, list(leaves.values()), change(d_out))]
+
+    found = results(functools.partial(function, doc_ids=shard(doc_ids)), shard)
+    reference = functools.partial(attention, doc_ids=doc_ids, backend="reference")
+    pairs = zip(found, map(shard, results(reference, Tensor.double)), strict=True)
+    return torch.stack([(x - y).norm() / y.norm() for x, y in pairs]).nan_to_num(torch.inf)

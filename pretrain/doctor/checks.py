@@ -14,7 +14,7 @@ _REINSTALL = "install the tested versions: pip install --constraint constraints.
 
 
 def examine(config: Config, name: str) -> Iterator[Finding]:
-    """Each of `CHECKS` is a module here, with a `check(config)`."""
+    """Run one of `CHECKS`, each a module here with a `check(config)`. An error is a finding."""
     try:
         yield from importlib.import_module(f"{__package__}.{name}").check(config)
     except (UserError, DataError) as error:  # it carries its remedy

@@ -5,14 +5,14 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import torch
 import torch.distributed as dist
 
-from decay_attention import attention, ring_attention, zigzag_split
+from decay_attention import ring_attention, zigzag_split
 from pretrain.config import Config
 from pretrain.config.training import ContextMethod, ParallelConfig
 from pretrain.errors import Failure, RankError
@@ -22,7 +22,7 @@ from pretrain.parallel.watchdog import Watchdog
 from pretrain.parallel.world import Channel, check_devices, connect
 from pretrain.processes import tell_parent
 
-from .attention import TOLERANCE, random_inputs
+from .attention import TOLERANCE, random_inputs, relative_errors
 from .finding import Finding
 
 _SECONDS_ALLOWED = 300
@@ -40,7 +40,7 @@ def check(_: Config) -> Iterator[Finding]:
 
 
 def examine_ranks(device: torch.device) -> list[Finding]:
-    """All ranks of a job call this."""
+    """Try an all-reduce and each way to split a sequence. All ranks of a job call this."""
     check_devices(Channel(ParallelConfig()), device)  # a run needs gloo on GPUs too
     return [_all_reduce(device), *_context_methods(device)]
 
@@ -65,35 +65,18 @@ def _all_reduce(device: torch.device) -> Finding:
 
 
 def _context_methods(device: torch.device) -> Iterator[Finding]:
-    """Against one device, in float64."""
+    """Compare each context-parallel method with one device in float64."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     dtype = "bfloat16" if device.type == "cuda" else "float32"
     tokens = 2 * 37 * ranks
     inputs, d_out = random_inputs(getattr(torch, dtype), 64, device.type, tokens, kv_heads=ranks)
-    doc_ids = (torch.arange(tokens, device=device) >= 50).long()[None]
-
-    def results(function: Callable[..., Any], d: torch.Tensor, **leaves: torch.Tensor) -> list[Any]:
-        out = function(**{name: x.requires_grad_() for name, x in leaves.items()})
-        return [out.detach(), *torch.autograd.grad(out, list(leaves.values()), d)]
 
     def shard(whole: torch.Tensor) -> torch.Tensor:
-        return zigzag_split(whole.detach(), rank, ranks, dim=min(2, whole.ndim - 1))
+        return zigzag_split(whole, rank, ranks, dim=min(2, whole.ndim - 1))
 
-    expected = results(
-        functools.partial(attention, doc_ids=doc_ids, backend="reference"),
-        d_out.double(),
-        **{name: x.double() for name, x in inputs.items()},
-    )
     for method in get_args(ContextMethod):
-        found = results(
-            functools.partial(ring_attention, doc_ids=shard(doc_ids), method=method),
-            shard(d_out),
-            **{name: shard(x) for name, x in inputs.items()},
-        )
-        pairs = zip(found, map(shard, expected), strict=True)
-        error = (
-            torch.stack([(x - y).norm() / y.norm() for x, y in pairs]).nan_to_num(torch.inf).max()
-        )
+        split = functools.partial(ring_attention, method=method)
+        error = relative_errors(split, inputs, d_out, shard).max()
         dist.all_reduce(error, dist.ReduceOp.MAX)
         text = f"{method} over {ranks} ranks in {dtype}: output and gradients off by {error:.0e}"
         remedy = f"do not train with parallel.context_method={method}; please report this"

@@ -67,7 +67,7 @@ def _gpus(config: Config) -> Iterator[Finding]:
 
 
 def _compilers() -> Iterator[Finding]:
-    """Triton builds a launcher in C; on a CPU, torch.compile builds C++."""
+    """Look for what builds kernels: a C compiler for Triton, or C++ for torch.compile on a CPU."""
     variable, *names = ("CC", "gcc", "clang") if torch.cuda.is_available() else ("CXX", "g++")
     names = [os.environ[variable]] if os.environ.get(variable) else names
     if not any(map(shutil.which, names)):

@@ -16,7 +16,7 @@ STEPS = 20
 
 
 def trial_of(config: Config, run_dir: Path) -> Config:
-    """Its first steps, in another folder and in no MLflow store."""
+    """A config that trains only the first steps, in another folder and in no MLflow store."""
     return config.model_copy(
         update={
             "run_dir": run_dir,
@@ -32,7 +32,7 @@ def planned_seconds(trial: Config) -> float:
 
 
 def beside_the_plan(trial: Config, on_gpus: bool) -> Iterator[Finding]:
-    """For a trial that has run."""
+    """Compare the speed and memory of a trial that has run with the plan's estimates."""
     rows = [row for row in read_metrics(trial.run_dir) if "tokens_per_second" in row]
     if not any(row["grad_norm"] is not None for row in rows):
         remedy = "see data.skip_batches, or lower train.lr"

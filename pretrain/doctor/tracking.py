@@ -43,6 +43,7 @@ def check(config: Config) -> Iterator[Finding]:
 
 
 def _ask(address: Address, experiment: str) -> Finding:
+    """Try the store, and look for the experiment in it."""
     if address.uri.partition(":")[0] == "databricks" and not experiment.startswith("/"):
         remedy = f"set tracking.experiment=/Shared/{experiment}, or another path in the workspace"
         return Finding("FAIL", "Databricks names an experiment by an absolute path", remedy)
@@ -65,6 +66,7 @@ def _ask(address: Address, experiment: str) -> Finding:
 
 
 def _shared_kind(path: Path) -> str | None:
+    """The type of the path's file system, if it is one that nodes share."""
     mounts = {Path(x.mountpoint): x.fstype for x in psutil.disk_partitions(all=True)}
     kind = next((mounts[x] for x in path.resolve().parents if x in mounts), "")
     return kind if any(name in kind for name in _SHARED) else None

@@ -18,7 +18,7 @@ from pretrain.errors import UserError
 from pretrain.runs.rows import Row
 
 from .problems import ImpossibleError, PromptBuilder, RecallTask
-from .summary import missing
+from .summary import missing_result
 from .tasks.by_name import build_task, with_room_to_answer
 from .tasks.corpus import Source
 from .tasks.harness import Harness
@@ -75,19 +75,21 @@ class CellPlanner:
                 lengths = harness.lengths(mode, self._settings)
             for length, text in itertools.product(lengths, self._decoders(name, mode)):
                 try:
-                    decoder = self._usable(text, name)
+                    decoder = self._checked_decoder(text, name)
                     if length:
                         self._check_room(length)
                     if harness and name == HARNESS:
                         harness.check_room(mode, length, self._tokenizer)
-                        whole = functools.partial(self._on_harness, harness, mode, length, decoder)
+                        whole = functools.partial(
+                            self._run_benchmark, harness, mode, length, decoder
+                        )
                         yield Benchmark(label, length, text, whole)
                         continue
-                    make = self._on_documents if name == "perplexity" else self._on_problems
-                    make = self._on_lookups if name in LOOKUP_TASKS else make
+                    make = self._plan_passages if name == "perplexity" else self._plan_problems
+                    make = self._plan_lookups if name in LOOKUP_TASKS else make
                     samples, run = make(name, mode, length, decoder)
                 except ImpossibleError as error:
-                    self.impossible.append(missing(label, length, text, str(error)))
+                    self.impossible.append(missing_result(label, length, text, str(error)))
                     continue
                 # A batch would share its random numbers, and a sample depends on no other.
                 is_sampled = self._settings.temperature and generates_text(name, mode)
@@ -103,16 +105,15 @@ class CellPlanner:
         return list(dict.fromkeys(map(self._with_ratio, texts)))
 
     def _with_ratio(self, text: str) -> str:
-        """A result that names no ratio has the paper's, so any other default is spelt out."""
+        """Spell out PCD's default ratio in a decoder's name, unless it is the paper's."""
         decoder = decoder_named(text)
         if not isinstance(decoder, PCD) or decoder.ratio:
             return text
         ratio = decoder.ratio_for(LocalPass(self._model).bases)
-        return (
-            text if ratio == PAPERS_RATIO else f"{text}{',' if ':' in text else ':'}ratio={ratio:g}"
-        )
+        separator = "," if ":" in text else ":"
+        return text if ratio == PAPERS_RATIO else f"{text}{separator}ratio={ratio:g}"
 
-    def _usable(self, text: str, name: str) -> Decoder:
+    def _checked_decoder(self, text: str, name: str) -> Decoder:
         decoder = decoder_named(text)
         if not isinstance(decoder, Rewriter):
             try:
@@ -128,7 +129,7 @@ class CellPlanner:
             )
         return decoder
 
-    def _on_harness(
+    def _run_benchmark(
         self,
         harness: Harness,
         task: str,
@@ -147,11 +148,11 @@ class CellPlanner:
         try:
             left_padded(self._model, [[0]], length - 1)
         except UserError as error:
-            raise ImpossibleError(
-                str(error).partition(";")[0] + "; give a shorter length"
-            ) from None
+            raise ImpossibleError(f"{str(error).split(';')[0]}; give a shorter length") from None
 
-    def _on_problems(self, name: str, mode: str, length: int, decoder: Decoder) -> tuple[int, Any]:
+    def _plan_problems(
+        self, name: str, mode: str, length: int, decoder: Decoder
+    ) -> tuple[int, Any]:
         builder, model = self._builder(name, length, not mode), self._model
         sampling = self._settings.sampling()
 
@@ -169,7 +170,7 @@ class CellPlanner:
         wanted = self._settings.samples or builder.task.samples
         return (min(wanted, _INSIDE_PROMPTS) if mode == "inside" else wanted), run
 
-    def _on_lookups(self, name: str, mode: str, length: int, decoder: Decoder) -> tuple[int, Any]:
+    def _plan_lookups(self, name: str, mode: str, length: int, decoder: Decoder) -> tuple[int, Any]:
         settings = self._settings
         lookups = Lookups(name, length, self._tokenizer, settings.chat, settings.seed)
         wanted = settings.samples or _LOOKUPS
@@ -177,7 +178,7 @@ class CellPlanner:
             return min(wanted, _INSIDE_PROMPTS), functools.partial(lookups.inside, self._model)
         return wanted, functools.partial(lookups.run, self._model, decoder)
 
-    def _on_documents(self, _: str, mode: str, length: int, __: Decoder) -> tuple[int, Any]:
+    def _plan_passages(self, _: str, mode: str, length: int, __: Decoder) -> tuple[int, Any]:
         passages, targets = self._passages, target_count(self._settings.lengths)
         if length > passages.longest:
             raise ImpossibleError(

@@ -37,9 +37,9 @@ class EvaluatedModel(NamedTuple):
 
     @property
     def is_set_aside(self) -> bool:
-        return bool(
-            self.starts and self.run_dir and is_set_aside(self.run_dir, self.step or 0, self.starts)
-        )
+        """Whether a rewind has abandoned this step since the model was loaded."""
+        run_dir, step = self.run_dir, self.step or 0
+        return bool(self.starts and run_dir and is_set_aside(run_dir, step, self.starts))
 
 
 def load_evaluated_model(
@@ -77,10 +77,8 @@ def load_evaluated_model(
         listing = [(x.name, x.stat().st_size, x.stat().st_mtime_ns) for x in files]
         version = _hash(ascii(listing).encode())
         return EvaluatedModel(model, tokenizer, path.resolve().name, version)
-    config, run_dir = (
-        Config.model_validate(checkpoint.settings),
-        checkpoint.path.resolve().parents[1],
-    )
+    config = Config.model_validate(checkpoint.settings)
+    run_dir = checkpoint.path.resolve().parents[1]
     sources = config.data.named_sources().values()
     in_run = (run_dir / IDENTITY).exists()
     return EvaluatedModel(

@@ -32,6 +32,6 @@ def table(results: list[Row]) -> Iterator[str]:
         if "chance" in row:
             notes += [f"{row['questions']:,} questions, chance {row['chance']:.1f}"]
         notes += ["sampled"] * any(x["do_sample"] for x in row.get("generation", {}).values())
-        place = [row["task"], f"{row['length']:,}" if row["length"] else "", variant(row)]
+        place = [row["task"], f"{row['length']:,}" if row["length"] else "", str(variant(row))]
         lines.append([*place, str(row.get("samples", 0)), with_interval(row), "; ".join(notes)])
     return aligned(lines)

@@ -23,9 +23,13 @@ class Estimate(NamedTuple):
             return self
         return Estimate(self.score, max(least, self.low), min(most, self.high))
 
+    def exp(self) -> "Estimate":
+        """Turn a loss into a perplexity."""
+        return Estimate._make(x if x is None else math.exp(min(x, 700)) for x in self)
+
 
 def metric_bounds(metric: str, value: float) -> tuple[float, float]:
-    """Of a metric of lm-eval, which states none. `value` tells a share from a percentage."""
+    """Guess an lm-eval metric's range from its name. `value` tells a share from a percentage."""
     if metric == "mcc":
         return -1, 1
     if metric in ("bleu", "chrf", "chrf++"):
@@ -40,7 +44,7 @@ def metric_bounds(metric: str, value: float) -> tuple[float, float]:
 
 
 def mean(values: Sequence[float], least: float = -math.inf, most: float = math.inf) -> Estimate:
-    """Student's interval. If every value is `least` or `most`, Wilson's, which is never empty."""
+    """The mean with Student's interval, or with Wilson's if every value is `least` or `most`."""
     count, centre = len(values), statistics.fmean(values)
     if set(values) <= {least, most}:
         return _wilson(centre, count, least, most)
@@ -85,6 +89,7 @@ def clustered_mean(scores: Sequence[float], questions: int) -> Estimate:
 
 
 def _wilson(centre: float, count: float, least: float, most: float) -> Estimate:
+    """Wilson's interval for a `count` that may be a fraction, which scipy's `binomtest` refuses."""
     share, shift = (centre - least) / (most - least), _Z**2 / count
     half = math.sqrt(shift * share * (1 - share) + shift**2 / 4)
     low, high = (
@@ -94,7 +99,7 @@ def _wilson(centre: float, count: float, least: float, most: float) -> Estimate:
 
 
 def paired_gain(values: Sequence[float], baseline: Sequence[float], most: float) -> Estimate:
-    """On the same samples, each scored in steps from 0 to `most`, so that ties may be luck."""
+    """The mean gain on the same samples, scored in steps from 0 to `most`, so ties may be luck."""
     gains = [value - other for value, other in zip(values, baseline, strict=True)]
     gain, are_alike = gains[0], len(gains) > 1 and len(set(gains)) == 1
     if not any(gains) or (are_alike and abs(gain) < most):
@@ -106,7 +111,7 @@ def paired_gain(values: Sequence[float], baseline: Sequence[float], most: float)
 def over_seeds(
     estimates: Sequence[Estimate], least: float = -math.inf, most: float = math.inf
 ) -> Estimate:
-    """Seeds share their samples, so the interval is never narrower than the samples' own."""
+    """Average the seeds. The interval is over the seeds, or over the samples if that is wider."""
     if len(estimates) == 1:
         return estimates[0].within(least, most)
     score, low, high = mean([x.score for x in estimates])

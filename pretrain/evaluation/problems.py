@@ -2,6 +2,7 @@
 
 import abc
 import bisect
+import functools
 import random
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 from pretrain.decoding.prompts import Prompt, encode, shared_length
 from pretrain.errors import UserError
 
-from .tasks.scorers import substring_recall
+from .scorers import substring_recall
 
 _ATTEMPTS = 200
 _STRIDE = 11 * 997  # a multiple of the needle grid's depths, so that a sample keeps its own
@@ -42,10 +43,10 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def problem(self, rng: random.Random, size: int) -> Problem:
-        """It must grow with `size`, which is chosen so that the prompt fills the length."""
+        """Draw a problem. It must grow with `size`, which is chosen to fill the length."""
 
     def score(self, output: str, answers: Sequence[str]) -> float:
-        """From 0 to 100. By default, the share of the answers that occur in the output."""
+        """Score an output from 0 to 100. By default, the share of the answers that occur in it."""
         return substring_recall(output, answers)
 
 
@@ -69,6 +70,7 @@ class PromptBuilder:
         self, name: str, task: RecallTask, length: int, tokenizer: Any, chat: bool, seed: int
     ) -> None:
         self.task, self.tokenizer, self.chat = task, tokenizer, chat
+        self._plain = functools.partial(plain_tokens, tokenizer)
         self._key, self._length, self._room = f"{seed}:{name}", length, length - task.new_tokens
         shortest = self._count(0, task.least)
         if shortest > self._room:
@@ -92,7 +94,7 @@ class PromptBuilder:
             )
 
     def build(self, index: int) -> Example:
-        """A problem that cannot be made short enough gives way to another."""
+        """Make sample `index`. A problem that cannot be made short enough gives way to another."""
         for attempt in range(_ATTEMPTS):
             example = self._fitted(index + attempt * _STRIDE)
             if len(example.prompt.tokens) <= self._room:
@@ -136,5 +138,7 @@ class PromptBuilder:
         lead = self._plain(problem.lead.lstrip()) if self.chat else []
         return Example(problem, prompt._replace(tokens=prompt.tokens + lead, question=question))
 
-    def _plain(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+def plain_tokens(tokenizer: Any, text: str) -> list[int]:
+    """Tokenize a text, with no special token around it."""
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

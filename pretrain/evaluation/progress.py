@@ -19,7 +19,7 @@ def progress_bar(total: int, left: int) -> tqdm:
 
 
 def begin_batch(bar: tqdm, cell: Sequence[Any]) -> None:
-    """`cell` is a task, a length and a decoder."""
+    """Stop if asked to, or else show the cell's task, length and decoder on the bar."""
     if stop_requested():
         bar.write("Stopped. Run again to go on from the samples so far.", sys.stderr)
         raise StoppedError

@@ -23,32 +23,27 @@ def summarise(samples: Iterable[Row]) -> Iterator[Row]:
         excerpts = {"prompt": row.get("prompt", "")[-_EXCERPT:]}
         excerpts["answers"] = [answer[:_EXCERPT] for answer in row.get("answers", [])]
         cells[row["task"], row["length"], row["decoder"]][row["index"]] = row | excerpts
-    for (task, length, decoder), by_index in sorted(
-        cells.items(), key=lambda cell: _order(*cell[0])
-    ):
-        rows, head = (
-            [by_index[n] for n in sorted(by_index)],
-            {"task": task, "length": length, "decoder": decoder},
-        )
+    ordered = sorted(cells, key=lambda x: (x[0], x[1] or 0, x[2] != "greedy", x[2]))
+    for task, length, decoder in ordered:
+        by_index = cells[task, length, decoder]
+        rows = [by_index[n] for n in sorted(by_index)]
+        head = {"task": task, "length": length, "decoder": decoder}
         ((name, mode),) = parse_task(task)
         if name == HARNESS:
-            yield from _of_harness(head, rows)
+            yield from _harness_results(head, rows)
             continue
-        counts = {
-            "samples": len(rows),
-            "prompt_tokens": statistics.fmean(x["prompt_tokens"] for x in rows),
-        }
+        tokens = statistics.fmean(x["prompt_tokens"] for x in rows)
+        counts = {"samples": len(rows), "prompt_tokens": tokens}
         if any(row["score"] is None for row in rows):
-            yield missing(task, length, decoder, "the model's output is not finite") | counts
+            yield missing_result(task, length, decoder, "the model's output is not finite") | counts
             continue
         scores, most = [row["score"] for row in rows], 1 if mode == "salience" else 100
         if name == "perplexity":
             documents = [row["document"] for row in rows]
             counts["documents"] = len(set(documents))
             estimate = mean_by_document(scores, documents).within(0, math.inf)
-            estimate, details = (
-                (estimate, _inside(rows)) if mode else (_exp(estimate), _by_position(rows))
-            )
+            details = _inside(rows) if mode else _by_position(rows)
+            estimate = estimate if mode else estimate.exp()
         elif mode == "inside":
             estimate, details = mean(scores, 0), _inside(rows)
         else:
@@ -77,17 +72,10 @@ def gain_by_sample(task: str, pairs: Sequence[tuple[Row, Row]]) -> Estimate:
     return paired_gain(ours, theirs, 1 if mode == "salience" else 100)
 
 
-def missing(task: str, length: int | None, decoder: str, reason: str) -> Row:
+def missing_result(task: str, length: int | None, decoder: str, reason: str) -> Row:
+    """A result with no score, and the reason why."""
     head = {"task": task, "length": length, "decoder": decoder}
     return head | dict.fromkeys(Estimate._fields) | {"missing": reason}
-
-
-def _order(task: str, length: int | None, decoder: str) -> tuple[Any, ...]:
-    return task, length or 0, decoder != "greedy", decoder
-
-
-def _exp(estimate: Estimate) -> Estimate:
-    return Estimate._make(x and math.exp(min(x, 700)) if x != 0 else 1.0 for x in estimate)
 
 
 def _by_position(rows: list[Row]) -> Row:
@@ -136,9 +124,9 @@ def _inside(rows: list[Row]) -> Row:
     return means | {name: rows[0][name] for name in ("maps", "tokens") if name in rows[0]}
 
 
-def _of_harness(head: Row, rows: list[Row]) -> Iterator[Row]:
+def _harness_results(head: Row, rows: list[Row]) -> Iterator[Row]:
     if "missing" in rows[-1]:
-        yield missing(head["task"], head["length"], head["decoder"], rows[-1]["missing"])
+        yield missing_result(head["task"], head["length"], head["decoder"], rows[-1]["missing"])
     samples = [row for row in rows if "metrics" not in row]
     generation = rows[-1].get("generation", {})
     for name, values in rows[-1].get("metrics", {}).items():

@@ -12,28 +12,20 @@ from .figures import tokens
 from .history import Key
 from .page import MISSING, Page
 from .paired import Baseline
-from .results import (
-    difference_text,
-    entries_of,
-    entry_name,
-    keys_of,
-    score_text,
-    scored_tasks,
-    signed_text,
-)
+from .results import difference_text, keys_of, named_entries, score_text, scored_tasks, signed_text
 from .runs import Group
 
 
-def comparison(page: Page, groups: Sequence[Group], baseline: Baseline) -> None:
+def add_comparison(page: Page, groups: Sequence[Group], baseline: Baseline) -> None:
     tasks = scored_tasks(groups)
-    keys = [key for key in keys_of(groups) if key[0] in tasks]
-    entries = entries_of(groups, keys)
+    keys = [key for key in keys_of(groups) if key.task in tasks]
+    entries = named_entries(groups, keys)
     page.section("Comparison" if len(entries) > 1 else "Summary")
     columns = [(task, n) for task in tasks for n in _main_lengths(groups, keys, task)]
     header = ["", *(f"{x} at {tokens(n)}" if n else x for x, n in columns), "validation loss"]
     scores, differences, seen = [], [], set()
-    for group, decoder in entries:
-        name, own = entry_name(group, decoder, entries), [(*x, decoder) for x in columns]
+    for name, group, variant in entries:
+        own = [Key(*x, variant) for x in columns]
         scores.append([name, *(score_text(group, x) if x in keys else "" for x in own), ""])
         differences.append([name, *(difference_text(baseline, group, x, keys) for x in own), ""])
         if group.label not in seen:  # the loss does not depend on the decoder
@@ -59,12 +51,12 @@ def comparison(page: Page, groups: Sequence[Group], baseline: Baseline) -> None:
 
 
 def _pairs_table(page: Page, groups: Sequence[Group]) -> None:
-    """What pruning left, in the first `inside` evaluation that a run has at each length."""
+    """Add the share of pairs that pruning left, from each run's `inside` evaluations."""
     shares: dict[str, dict[int, str]] = {}
     for key, group in itertools.product(keys_of(groups), groups):
-        if key[1] and (found := [row["pairs"] for row in group.rows(key) if "pairs" in row]):
+        if key.length and (found := [row["pairs"] for row in group.rows(key) if "pairs" in row]):
             share = f"{np.mean(np.array(found, float)):.0%}"
-            shares.setdefault(group.name, {}).setdefault(key[1], share)
+            shares.setdefault(group.name, {}).setdefault(key.length, share)
     if lengths := sorted({n for own in shares.values() for n in own}):
         page.heading("Query-key pairs computed")
         rows = [[name, *(own.get(n, "") for n in lengths)] for name, own in shares.items()]
@@ -76,8 +68,10 @@ def _pairs_table(page: Page, groups: Sequence[Group]) -> None:
 
 
 def _main_lengths(groups: Sequence[Group], keys: list[Key], task: str) -> list[int | None]:
-    """The longest of those at which the most runs have a score, and the longest of all."""
-    scored = {(key[1], x.label) for key in keys if key[0] == task for x in groups if x.rows(key)}
+    """The lengths to show: the longest that most runs have a score at, and the longest of all."""
+    scored = {
+        (key.length, x.label) for key in keys if key.task == task for x in groups if x.rows(key)
+    }
     lengths = [length for length, _ in scored]
     shared = max(lengths, key=lambda n: (lengths.count(n), n or 0))
     return list(dict.fromkeys([shared, max(lengths, key=lambda n: n or 0)]))
@@ -107,7 +101,7 @@ def _notes(groups: Sequence[Group], tasks: list[str]) -> Iterator[str]:
         for run in (run for run in group.runs if run.is_unfinished):
             steps = f"{run.last_step:,} of {run.settings['train.steps']:,} steps"
             left_out = ", so the losses and curves leave it out" * (
-                len(group.drawn) < len(group.runs)
+                len(group.curve_runs) < len(group.runs)
             )
             yield f"Take care: {run.name} has trained {steps}{left_out}."
 
@@ -120,11 +114,11 @@ def _differences(groups: Sequence[Group], baseline: Baseline, keys: list[Key]) -
         for key in keys:
             against = baseline.key_for(group, key, keys)
             if against and (found := baseline.difference(group, key, against)):
-                yield [group.label, *key, label, against[2], *found.values()]
+                yield [group.label, *key, label, against.variant, *found.values()]
 
 
 def _validation_loss(group: Group) -> str:
-    if not (curve := group.whole("validation_loss")):
+    if not (curve := group.full_curve("validation_loss")):
         return MISSING
     losses = [Estimate(float(x), None, None) for x in curve.values[:, -1]]
     return with_interval(over_seeds(losses, 0)._asdict())

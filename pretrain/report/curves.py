@@ -27,7 +27,7 @@ class Curve(NamedTuple):
     values: np.ndarray  # [seeds, steps], or of the heads [seeds, steps, layers, heads]
 
     def means(self) -> dict[int, float]:
-        """Over the seeds and each stretch of steps, by the stretch's last step."""
+        """The mean over the seeds and over each stretch of steps, by the stretch's last step."""
         return {int(steps[-1]): float(values.mean()) for steps, values in self._stretches()}
 
     def extremes(self) -> dict[int, float]:
@@ -47,8 +47,8 @@ class Curve(NamedTuple):
         return list(zip(np.split(self.steps, cuts), np.split(self.values, cuts, 1), strict=True))
 
 
-def joined(curves: Sequence[Curve]) -> Curve | None:
-    """All their seeds, at the steps that all have."""
+def stack_seeds(curves: Sequence[Curve]) -> Curve | None:
+    """Combine curves into one with all their seeds, at the steps that all have."""
     if not curves:
         return None
     steps = functools.reduce(np.intersect1d, (curve.steps for curve in curves))
@@ -57,7 +57,7 @@ def joined(curves: Sequence[Curve]) -> Curve | None:
 
 
 def read_curves(path: Path, steps: int) -> tuple[dict[str, Curve], int]:
-    """Return the curves of a run of so many `steps`, and the last step that it has trained.
+    """Read the curves of a run of so many `steps`, and the last step that it has trained.
 
     `pairs` is the mean of the layers, and `gates/STATISTIC` that of all heads. `heads/STATISTIC`
     has each head, and is thinned already: a large model has millions of those values.
@@ -93,7 +93,7 @@ def read_curves(path: Path, steps: int) -> tuple[dict[str, Curve], int]:
 
 
 class _Stretches:
-    """The mean of a grid over each `stride` steps."""
+    """Averages a [layers, heads] grid over each `stride` steps."""
 
     def __init__(self, stride: int) -> None:
         self._stride = stride
@@ -111,7 +111,7 @@ class _Stretches:
 
 
 def _loads(line: bytes) -> Any:
-    """Parsing is most of a long run's report. orjson is faster, but refuses a BOM or a NaN."""
+    """Parse a line with orjson, for speed, or with json if it has a BOM or a NaN."""
     try:
         return orjson.loads(line)
     except orjson.JSONDecodeError:
@@ -124,7 +124,7 @@ def _in_order(steps: Any, values: Any) -> Curve:
 
 
 def _layout(names: tuple[str, ...]) -> tuple[list[str], dict[str, Any]]:
-    """Of a row: the names of its pairs, and each gate statistic's names, places and shape."""
+    """Pick out of a row's names the pairs, and each gate statistic's names, places and shape."""
     by_statistic: dict[str, dict[str, tuple[int, int]]] = defaultdict(dict)
     for match in filter(None, map(_GATE.fullmatch, names)):
         by_statistic[match[3]][match[0]] = int(match[1]), int(match[2])
@@ -136,6 +136,6 @@ def _layout(names: tuple[str, ...]) -> tuple[list[str], dict[str, Any]]:
 
 
 def _numbers(row: Row, names: list[str]) -> np.ndarray:
-    """NaN for a null, or anything else that is no number."""
+    """The row's values under these names, with NaN for anything that is no number."""
     values = map(row.__getitem__, names)
     return np.array([x if type(x) in (float, int) else math.nan for x in values], float)

@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -31,16 +31,10 @@ class Line(NamedTuple):
 
 
 def lines(
-    series: Sequence[Line],
-    x: str,
-    y: str,
-    *,
-    lengths: bool = False,
-    log: bool = False,
-    marks: Iterable[int] = (),
+    series: Sequence[Line], x: str, y: str, *, log: bool = False, marks: Sequence[int] | None = None
 ) -> Figure:
-    """With `lengths`, x is in tokens. `marks` are training lengths."""
-    marks = sorted(set(marks))
+    """Draw a line chart. With `marks`, the training lengths, x is a length in tokens."""
+    lengths, marks = marks is not None, sorted(set(marks or ()))
     labels = [_wrapped(line.label, 56) for line in series] + ["training length"] * bool(marks)
     columns = max(1, min(3, 62 // (max(map(len, labels)) + 7)))
     rows = math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
@@ -48,16 +42,11 @@ def lines(
     axes, handles = figure.subplots(), []
     for _, points, colour, dash, band, extremes in series:
         shade, marker = f"C{colour % 10}", "os^D"[colour // 10 % 4] if len(points) < 30 else ""
-        style: dict[str, Any] = {
-            "color": shade,
-            "linestyle": _DASHES[dash % 4],
-            "marker": marker,
-            "markersize": 4,
-        }
-        handles += axes.plot(list(points), list(points.values()), **style)
+        own = list(points), list(points.values())
+        handles += axes.plot(*own, color=shade, ls=_DASHES[dash % 4], marker=marker, markersize=4)
         if extremes:
-            pale: dict[str, Any] = {"color": shade, "alpha": 0.35, "linewidth": 0.6, "zorder": 1}
-            axes.plot(list(extremes), list(extremes.values()), **pale)
+            pale = list(extremes), list(extremes.values())
+            axes.plot(*pale, color=shade, alpha=0.35, linewidth=0.6, zorder=1)
         if band:
             axes.fill_between(
                 list(band), *zip(*band.values(), strict=True), color=shade, alpha=0.12, linewidth=0
@@ -76,13 +65,8 @@ def lines(
         axes.yaxis.set_major_formatter("{x:g}")
     axes.set(xlabel=x, ylabel=y)
     axes.grid(alpha=0.25)
-    legend = figure.legend(
-        [*handles, *rules[:1]],
-        ["x"] * (len(handles) + len(rules[:1])),
-        loc="outside lower center",
-        ncols=columns,
-        frameon=False,
-    )
+    handles, blank = [*handles, *rules[:1]], ["x"] * len(labels)
+    legend = figure.legend(handles, blank, loc="outside lower center", ncols=columns, frameon=False)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set_text(label)  # afterwards, or a name that begins with _ would be left out
     return figure
@@ -97,7 +81,7 @@ def heat_maps(
     ticks: tuple[list[str], list[str]] | None = None,
     most: float | None = None,
 ) -> Figure:
-    """Each panel is [y, x]. They share a scale, and NaN is grey."""
+    """Draw a heat map of each [y, x] panel. They share a scale, and NaN is grey."""
     arrays = [np.array(values, float) for values in panels.values()]
     columns = min(4, len(arrays))
     rows = math.ceil(len(arrays) / columns)
@@ -123,6 +107,7 @@ def heat_maps(
 
 
 def tokens(length: int | None) -> str:
+    """Format a length, as in 4K or 1,000."""
     return "" if length is None else f"{length // 1024}K" if length % 1024 == 0 else f"{length:,}"
 
 

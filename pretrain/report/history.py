@@ -2,19 +2,28 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from pretrain.checkpoint.phases import Phase
 from pretrain.errors import UserError
-from pretrain.runs.evaluations import basis_of, variant, version_of
+from pretrain.runs.evaluations import Variant, basis_of, variant, version_of
 from pretrain.runs.metrics import TIME
 from pretrain.runs.rows import Row, read_rows
 
-Key = tuple[str, int | None, str]  # a task, a length, and a decoder with any ablation
+
+class Key(NamedTuple):
+    """What a result is a score of."""
+
+    task: str
+    length: int | None
+    variant: Variant = Variant()
+
+
 History = dict[int, dict[Key, Row]]  # by step, in order
 
 
 def read_results(path: Path) -> list[Row]:
-    """A result is the same row, whether it comes from its evaluation's folder or from its run's."""
+    """Read a file of results, so that a result is the same row in its evaluation and its run."""
     rows = list(read_rows(path))
     if not all({"task", "length", "decoder", "score", "low", "high"} <= row.keys() for row in rows):
         raise UserError(f"{path} was not written by `pretrain eval`; check the path")
@@ -29,7 +38,7 @@ def read_results(path: Path) -> list[Row]:
 
 
 def history_of(rows: Sequence[Row], phases: Sequence[Phase] = ()) -> History:
-    """Of each task, the results that can be compared with the last one of its last step.
+    """Arrange results by step, keeping those that can be compared with their task's latest.
 
     A result of an older format never hides one of a newer.
     """
@@ -46,7 +55,8 @@ def history_of(rows: Sequence[Row], phases: Sequence[Phase] = ()) -> History:
     bases = {row["task"]: basis(row) for row in rows}
     history: History = {}
     for row in (row for row in rows if basis(row) == bases[row["task"]]):
-        history.setdefault(row.get("step") or 0, {})[row["task"], row["length"], variant(row)] = row
+        key = Key(row["task"], row["length"], variant(row))
+        history.setdefault(row.get("step") or 0, {})[key] = row
     return history
 
 

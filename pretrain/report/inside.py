@@ -5,12 +5,14 @@ from itertools import pairwise
 
 import numpy as np
 
+from pretrain.runs.evaluations import Variant
 from pretrain.runs.rows import Row
 
 from .figures import Line, heat_maps, lines, tokens
 from .page import Page
 from .results import keys_of
-from .runs import Group, kind_of
+from .runs import Group
+from .seeds import kind_of
 
 _BY_HEAD = {
     "entropy": "attention entropy, nats",
@@ -26,15 +28,15 @@ _COLOURS = {
 _MOST_MAPS = 8
 
 
-def inside(page: Page, groups: Sequence[Group]) -> None:
+def add_inside(page: Page, groups: Sequence[Group]) -> None:
     page.section("Inside attention")
-    keys, table = [key for key in keys_of(groups) if kind_of(key[0]) == "inside"], []
-    for task, variant in dict.fromkeys((key[0], key[2]) for key in keys):
-        own = [key for key in keys if (key[0], key[2]) == (task, variant)]
+    keys, table = [key for key in keys_of(groups) if kind_of(key.task) == "inside"], []
+    for task, variant in dict.fromkeys((key.task, key.variant) for key in keys):
+        own = [key for key in keys if (key.task, key.variant) == (task, variant)]
         longest = {
             n: rows for n, group in enumerate(groups) for key in own if (rows := group.rows(key))
         }
-        title = task if variant == "greedy" else f"{task}, {variant}"
+        title = task if variant == Variant() else f"{task}, {variant}"
         page.heading(title)
         for name, meaning in _BY_HEAD.items():
             series = []

@@ -17,7 +17,7 @@ def encoding_of(settings: dict[str, Any]) -> str:
 
 
 def differing(experiments: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
-    """For each setting that they do not share, every experiment's value as text."""
+    """Map each setting that the experiments do not share to their values, as text."""
     stated = list(map(_stated, experiments))
     keys = sorted(
         dict.fromkeys(key for settings in stated for key in settings),
@@ -28,7 +28,7 @@ def differing(experiments: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
 
 
 def names_of(experiments: Sequence[dict[str, Any]]) -> list[str]:
-    """The encoding, and the other settings that differ. Equal settings get equal names."""
+    """Name each experiment by its encoding and the other settings that set it apart."""
     columns = differing(experiments)
     encodings = columns.pop(_ENCODING, None)
     parts = [[x] for x in encodings] if encodings else [[] for _ in experiments]
@@ -44,7 +44,7 @@ def names_of(experiments: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def _stated(settings: dict[str, Any]) -> dict[str, Any]:
-    """Without the seed, and what only follows from other settings."""
+    """The settings without the seed, and without what only follows from others."""
     stated = settings | {_ENCODING: encoding_of(settings)}
     if stated["model.gape.span"] == stated["train.seq_len"]:
         stated["model.gape.span"] = None
@@ -54,7 +54,7 @@ def _stated(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_read(key: str, settings: dict[str, Any]) -> bool:
-    """A gate's settings mean nothing to a run without that gate."""
+    """Whether the run uses this setting. A gate's mean nothing to a run without that gate."""
     gates = (x for x in ("gape", "qdecay") if key.startswith(f"model.{x}."))
     return all(gate in encoding_of(settings) for gate in gates)
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,12 +10,13 @@ from pretrain.config.task_names import HARNESS
 from pretrain.evaluation.intervals import Estimate, over_seeds
 from pretrain.evaluation.store import RESULTS, SETTINGS, read_samples
 from pretrain.evaluation.summary import gain_by_sample
-from pretrain.runs.evaluations import basis_of
+from pretrain.runs.evaluations import Variant, basis_of
 from pretrain.runs.rows import Row
 
-from .curves import Curve, joined
+from .curves import Curve, stack_seeds
 from .history import Key, read_results
-from .runs import Group, RunResults, kind_of
+from .runs import Group, RunResults
+from .seeds import kind_of, mean_gain
 
 _Samples = dict[tuple[int, int], Row]  # by the sample's number and a hash of its text
 _BATCHES = ("data.", "train.seq_len", "train.global_batch", "init_from", "init.data_", "--change")
@@ -31,10 +31,10 @@ class Baseline:
         self._samples = functools.cache(_samples_in)
 
     def name_in(self, keys: Sequence[Key]) -> str:
-        """With its decoder, where it has several."""
-        decoders = {x[2] for x in keys if self.group.rows(x)}
-        suffix = f", {min(decoders, key=_plainness)}" if len(decoders) > 1 else ""
-        if len(set(map(_scale, decoders))) > 1:
+        """The baseline's name, with its plainest variant if it has several among `keys`."""
+        variants = {x.variant for x in keys if self.group.rows(x)}
+        suffix = f", {min(variants, key=_plainness)}" if len(variants) > 1 else ""
+        if len(set(map(_scale, variants))) > 1:
             suffix += ", or with a row's own length scale"
         return self.group.name + suffix
 
@@ -43,16 +43,14 @@ class Baseline:
 
         Another group is compared under its own length scale, if the baseline has that too.
         """
-        decoders = [x[2] for x in keys if x[0] == key[0] and self.group.rows(x)]
+        variants = [x.variant for x in keys if x.task == key.task and self.group.rows(x)]
         if group is not self.group:
-            decoders = [x for x in decoders if _scale(x) == _scale(key[2])] or decoders
-        against = key[0], key[1], min(decoders, key=_plainness, default="greedy")
+            variants = [x for x in variants if _scale(x) == _scale(key.variant)] or variants
+        against = key._replace(variant=min(variants, key=_plainness, default=Variant()))
         return None if group is self.group and key == against else against
 
     def difference(self, group: Group, key: Key, against: Key) -> Row | None:
-        """Of perplexities, the ratio. None if no seed has results that can be compared."""
-        kind = kind_of(key[0])
-        most = {"recall": 100, "salience": 1}.get(kind, math.inf)
+        """The group's score less the baseline's (of perplexity, the ratio). None if unpaired."""
         gains, paired_by = [], {"seed": True, "sample": True}
         for run, other in _pairs(group.runs, self.group.runs):
             ours, theirs = run.results.get(key, {}), other.results.get(against, {})
@@ -62,45 +60,42 @@ class Baseline:
                 continue
             first, second = self._scores(run, ours), self._scores(other, theirs)
             if both := sorted(first.keys() & second.keys()):
-                gains.append(gain_by_sample(key[0], [(first[x], second[x]) for x in both]))
+                gains.append(gain_by_sample(key.task, [(first[x], second[x]) for x in both]))
             elif not (first and second) and _look_alike(run, ours, other, theirs):
-                scale = math.log if kind == "perplexity" else float
+                scale = math.log if key.task == "perplexity" else float
                 gains.append(Estimate(scale(ours["score"]) - scale(theirs["score"]), None, None))
                 paired_by["sample"] = False
             paired_by["seed"] &= None not in (run.seed, other.seed)
         if not gains:
             return None
-        estimate = over_seeds(gains, -most, most)
-        if kind == "perplexity":  # a sample's score is a loss
-            estimate = Estimate._make(x if x is None else math.exp(min(x, 700)) for x in estimate)
         words = " and ".join(filter(paired_by.get, paired_by)) or "nothing"
-        return estimate._asdict() | {"seeds": len(gains), "paired_by": words}
+        return mean_gain(key.task, gains)._asdict() | {"seeds": len(gains), "paired_by": words}
 
     def curve(self, group: Group, metric: str) -> Curve | None:
         """The difference at each step, for the seeds that had the baseline's batches."""
         found = []
-        for run, other in _pairs(group.drawn, self.group.drawn):
+        for run, other in _pairs(group.curve_runs, self.group.curve_runs):
             if metric not in run.curves or metric not in other.curves:
                 continue
             if _subset(run, _BATCHES) != _subset(other, _BATCHES):
                 continue
             if metric == "validation_loss" and run.validated_on != other.validated_on:
                 continue
-            if both := joined([run.curves[metric], other.curves[metric]]):
+            if both := stack_seeds([run.curves[metric], other.curves[metric]]):
                 found.append(Curve(both.steps, both.values[:1] - both.values[1:]))
-        return joined(found)
+        return stack_seeds(found)
 
     def last_loss(self, group: Group) -> Row | None:
         """The difference in validation loss, if both ended at one step."""
         metric = "validation_loss"
-        curves = self.curve(group, metric), group.whole(metric), self.group.whole(metric)
+        curves = self.curve(group, metric), group.full_curve(metric), self.group.full_curve(metric)
         if not curves[0] or len({x and x.steps[-1] for x in curves}) > 1:
             return None
         gains = [Estimate(float(x), None, None) for x in curves[0].values[:, -1]]
         return over_seeds(gains)._asdict() | {"seeds": len(gains), "paired_by": "seed"}
 
     def _scores(self, run: RunResults, result: Row) -> _Samples:
-        """Empty unless the evaluation that gave `result` was named, or lies in the run's folder."""
+        """The samples behind a result, if its evaluation was named or lies in the run's folder."""
         if not run.folder or kind_of(result["task"]) == HARNESS:  # whose metrics need be no means
             return {}
         inside = sorted(path.parent for path in run.folder.glob(f"*/{SETTINGS}"))
@@ -110,16 +105,17 @@ class Baseline:
         return self._samples(folder).get(cell, {}) if folder else {}
 
 
-def _plainness(decoder: str) -> tuple[bool, str]:
-    return not decoder.startswith("greedy"), decoder.replace(" scale none", "")
+def _plainness(variant: Variant) -> tuple[bool, str]:
+    """Sort the variant that changes least first."""
+    return variant.decoder != "greedy", str(variant._replace(length_scale=_scale(variant)))
 
 
-def _scale(decoder: str) -> str:
-    return found[1] if (found := re.search(r" scale (\w+)", decoder)) else "none"
+def _scale(variant: Variant) -> str | None:
+    return None if variant.length_scale == "none" else variant.length_scale
 
 
 def _pairs(ours: list[RunResults], theirs: list[RunResults]) -> list[tuple[RunResults, RunResults]]:
-    """A model that is no run has no seed, and goes with each of the other's."""
+    """Pair the runs by seed. A model that is no run has none, and goes with every seed."""
     return [(x, y) for x in ours for y in theirs if None in (x.seed, y.seed) or x.seed == y.seed]
 
 

@@ -8,40 +8,40 @@ import matplotlib
 
 from data_prep.errors import explaining_full_disk
 from pretrain.errors import UserError
-from pretrain.report import training
 
-from .comparison import comparison
+from .comparison import add_comparison
 from .figures import STYLE
-from .inside import inside
+from .inside import add_inside
 from .names import encoding_of
 from .page import Page
 from .paired import Baseline
-from .results import scores
+from .results import add_scores
 from .runs import Group, load_groups, never_started
+from .training import add_curves, add_gates, add_overview
 
 
 def write_report(paths: Sequence[Path], out: Path, baseline: Path | None = None) -> Path:
-    """Return the folder beside `out` that has the figures and tables as files."""
+    """Write the page to `out`, and return the folder beside it with the figures and tables."""
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UserError(f"--out {out}: name a file that ends in .html")
     groups, page = load_groups(paths), Page(out)
     against = Baseline(choose_baseline(groups, baseline))
     with matplotlib.rc_context(STYLE):
-        comparison(page, groups, against)
+        add_comparison(page, groups, against)
         if absent := never_started(paths):
             page.note(f"Take care: submitted, but not started: {'; '.join(absent)}.")
-        scores(page, groups, against)
-        training.curves(page, groups, against)
-        training.gates(page, groups)
-        inside(page, groups)
-        training.overview(page, groups)
+        add_scores(page, groups, against)
+        add_curves(page, groups, against)
+        add_gates(page, groups)
+        add_inside(page, groups)
+        add_overview(page, groups)
     with explaining_full_disk(f"write {out} and {page.folder}", UserError):
         page.write()
     return page.folder
 
 
 def choose_baseline(groups: Sequence[Group], folder: Path | None) -> Group:
-    """By default the plainest RoPE, or else the first. One with scores comes before both."""
+    """The group in `folder`, else the plainest RoPE, else the first. Those with scores go first."""
     if folder:
         own = [x for x in groups for run in x.runs if run.folder == folder.resolve()]
         if own := own or [x for x in groups for y in x.runs if folder.resolve() in y.evaluations]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,18 +10,18 @@ from typing import Any, NamedTuple
 import yaml
 
 from pretrain.config.run import experiment_settings, flattened
-from pretrain.config.task_names import HARNESS, parse_task
 from pretrain.errors import UserError
-from pretrain.evaluation.intervals import Estimate, metric_bounds, over_seeds
+from pretrain.evaluation.intervals import Estimate
 from pretrain.evaluation.store import RESULTS
 from pretrain.runs.evaluations import EVALUATIONS, basis_of, version_of
 from pretrain.runs.folder import IDENTITY, SETTINGS, read_record
 from pretrain.runs.metrics import METRICS
 from pretrain.runs.rows import Row
 
-from .curves import Curve, joined, read_curves
+from .curves import Curve, read_curves, stack_seeds
 from .history import History, Key, history_of, read_results
 from .names import names_of
+from .seeds import mean_score
 
 
 class RunResults(NamedTuple):
@@ -45,17 +44,17 @@ class RunResults(NamedTuple):
 
     @property
     def results(self) -> dict[Key, Row]:
-        """Of the last step evaluated."""
+        """The results of the last step evaluated."""
         return next(reversed(self.history.values()), {})
 
     @property
     def step(self) -> int | None:
-        """The one that was evaluated."""
+        """The last step evaluated."""
         return next((row.get("step") for row in self.results.values()), None)
 
     @property
     def end(self) -> int:
-        """The step at which it is finished, or 0 if that is not known."""
+        """The run's final step, or 0 if that is not known."""
         stated = (row.get("train_steps", 0) for row in self.results.values())
         return self.settings.get("train.steps") or max(stated, default=0)
 
@@ -65,15 +64,10 @@ class RunResults(NamedTuple):
         return self.step is not None and self.step < self.end
 
     def comparable_steps(self, key: Key) -> set[int]:
-        """The steps with this score. More samples of perplexity are other text, so not those."""
-        rows = {
-            x: y[key] for x, y in self.history.items() if y.get(key, {}).get("score") is not None
-        }
-        if key[0] != "perplexity":
-            return set(rows)
-        return {
-            x for x, row in rows.items() if row.get("samples") == rows[max(rows)].get("samples")
-        }
+        """The steps that have this score. Perplexity counts only on the last one's samples."""
+        rows = {step: results.get(key, {}) for step, results in self.history.items()}
+        counts = {x: row.get("samples") for x, row in rows.items() if row.get("score") is not None}
+        return {x for x in counts if key.task != "perplexity" or counts[x] == counts[max(counts)]}
 
     def is_as_far_as(self, other: "RunResults") -> bool:
         """Whether their scores are of one step, or else both of finished models."""
@@ -83,7 +77,7 @@ class RunResults(NamedTuple):
         return are_known and not (self.is_stale or other.is_stale)
 
     def is_another_seed_of(self, other: "RunResults") -> bool:
-        """The same seed twice is a comparison, such as of layouts. So are two steps."""
+        """Whether to average the two runs: their seeds differ, and their evaluated steps do not."""
         steps = {self.step, other.step} - {None}
         return self.seed != other.seed and len(steps) < 2
 
@@ -100,12 +94,12 @@ class Group(NamedTuple):
         return run.settings.get("train.seq_len") or next(stated, None)
 
     @property
-    def drawn(self) -> list[RunResults]:
-        """The seeds in its curves. One that failed early would cut the others' short."""
+    def curve_runs(self) -> list[RunResults]:
+        """The runs whose curves are drawn: the finished ones, since others would cut them short."""
         return [run for run in self.runs if not run.is_unfinished] or self.runs
 
     def rows(self, key: Key) -> list[Row]:
-        """Of the seeds that have this result. An old score is left out beside a corrected one."""
+        """The result of each seed that has one. An older format's is left out beside a newer's."""
         found = (run.results.get(key) for run in self.runs)
         rows = [row for row in found if row and row["score"] is not None]
         newest = max(map(version_of, rows), default=0)
@@ -113,50 +107,32 @@ class Group(NamedTuple):
         return [row for row in rows if basis_of(row) in bases]
 
     def estimate(self, key: Key) -> Row:
-        """The interval is over the samples, or over the seeds where that is wider."""
+        """The mean score of the seeds, its interval, and how many `seeds` have it."""
         rows = self.rows(key)
-        if not rows:
-            return dict.fromkeys(Estimate._fields) | {"seeds": 0}
-        kind = kind_of(key[0])
-        bounds = (float(kind == "perplexity"), {"recall": 100, "salience": 1}.get(kind, math.inf))
-        if kind == HARNESS:
-            bounds = metric_bounds(key[0].split("/")[1], max(row["score"] for row in rows))
-        estimates = [Estimate(row["score"], row["low"], row["high"]) for row in rows]
-        return over_seeds(estimates, *bounds)._asdict() | {"seeds": len(rows)}
+        found = mean_score(key.task, rows)._asdict() if rows else dict.fromkeys(Estimate._fields)
+        return found | {"seeds": len(rows)}
 
     def by_step(self, key: Key) -> dict[int, Row]:
         """The estimates at the steps that all seeds with this result have."""
-        scored = (run.comparable_steps(key) for run in self.runs)
-        found = list(filter(None, scored))
-        return {
-            x: self._at(x).estimate(key) for x in sorted(set.intersection(*found) if found else ())
-        }
 
-    def _at(self, step: int) -> "Group":
-        runs = [x._replace(history={step: x.history.get(step, {})}) for x in self.runs]
-        return self._replace(runs=runs)
+        def at(step: int) -> Group:
+            runs = [x._replace(history={step: x.history.get(step, {})}) for x in self.runs]
+            return self._replace(runs=runs)
 
-    def whole(self, metric: str) -> Curve | None:
-        """The seeds that have this metric, at the steps that all of those have."""
-        return joined([run.curves[metric] for run in self.drawn if metric in run.curves])
+        found = list(filter(None, (run.comparable_steps(key) for run in self.runs))) or [set()]
+        return {step: at(step).estimate(key) for step in sorted(set.intersection(*found))}
+
+    def full_curve(self, metric: str) -> Curve | None:
+        """A metric's unthinned curve for each seed that has it, at the steps that they share."""
+        return stack_seeds([run.curves[metric] for run in self.curve_runs if metric in run.curves])
 
     def curve(self, metric: str) -> dict[int, float]:
-        """The mean of the seeds, thinned."""
-        return whole.means() if (whole := self.whole(metric)) else {}
-
-
-def kind_of(task: str) -> str:
-    if task.startswith(f"{HARNESS}:"):
-        return HARNESS
-    try:
-        name, mode = parse_task(task)[0]
-    except ValueError:
-        return "recall"
-    return mode if mode in ("salience", "inside") else name if name == "perplexity" else "recall"
+        """A metric's mean over the seeds, thinned to what a figure can show."""
+        return whole.means() if (whole := self.full_curve(metric)) else {}
 
 
 def load_groups(paths: Sequence[Path]) -> list[Group]:
-    """Each path is a run, a sweep, or the folder of an evaluation."""
+    """Read runs, sweeps and evaluation folders, and group the runs by experiment."""
     folders = dict.fromkeys(folder.resolve() for path in paths for folder in _folders(path))
     by_settings: dict[str, list[RunResults]] = defaultdict(list)
     for run in _with_alike_parents(_load(list(folders))):
@@ -200,6 +176,7 @@ def _folders(path: Path) -> Iterator[Path]:
 
 
 def _label(runs: list[RunResults], groups: list[list[RunResults]]) -> str:
+    """Label a group by what its runs' folder names share."""
     if (len(groups) == 1 and len(runs) == 1) or not runs[0].settings:
         return runs[0].name
     parts = [x for x in runs[0].name.split(",") if not x.startswith("seed=")]
@@ -216,12 +193,12 @@ def _label(runs: list[RunResults], groups: list[list[RunResults]]) -> str:
 
 
 def _experiment(settings: dict[str, Any]) -> str:
-    """Equal for settings that differ only in their seed."""
+    """A key that is equal for settings which differ only in their seed."""
     return ascii(sorted((settings | {"seed": 0}).items()))
 
 
 def _load(folders: list[Path]) -> list[RunResults]:
-    """An evaluation of one of the runs is part of it. Only results that others hide stand alone."""
+    """Read the folders. An evaluation joins its run, but for results that the run cannot show."""
     evaluations = {x: read_results(x / RESULTS) for x in folders if not (x / IDENTITY).exists()}
     loaded = {x: _load_run(x, evaluations) for x in folders if x not in evaluations}
     for folder, rows in evaluations.items():
@@ -251,7 +228,7 @@ def _load_run(folder: Path, evaluations: dict[Path, list[Row]]) -> RunResults:
 
 
 def _read_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those of a run that define the experiment, and all that it stores."""
+    """Return the settings that define a run's experiment, and all that it stores."""
     phases = read_record(folder).phases
     try:
         record = yaml.safe_load((folder / SETTINGS).read_bytes())
@@ -267,7 +244,7 @@ def _read_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _with_alike_parents(runs: list[RunResults]) -> list[RunResults]:
-    """In a sweep, each seed may start from a run of its own. Those get one name in `init_from`."""
+    """Give one `init_from` to the runs whose parents differ only in their seed."""
     origins = [x.folder and x.settings and _origin(x.settings, (x.folder,)) for x in runs]
     names: dict[object, str] = {}
     for run, origin in zip(runs, origins, strict=True):
@@ -280,7 +257,7 @@ def _with_alike_parents(runs: list[RunResults]) -> list[RunResults]:
 
 
 def _origin(settings: dict[str, Any], children: tuple[Path, ...]) -> str | None:
-    """What a run started from, but for the seed. Names tell less: a grown grid's have more keys."""
+    """Identify a run's parent by its settings but for the seed, or else by its name."""
     if not settings["init_from"]:
         return None
     stated = Path(settings["init_from"])

@@ -26,19 +26,10 @@ _GATES = {
 }
 
 
-def overview(page: Page, groups: Sequence[Group]) -> None:
+def add_overview(page: Page, groups: Sequence[Group]) -> None:
     page.section("Runs and speed")
-    header = [
-        "",
-        "encoding",
-        "seeds",
-        "evaluated step",
-        "training length",
-        "loss",
-        "validation loss",
-        "tokens/s",
-        "pairs computed",
-    ]
+    header = ["", "encoding", "seeds", "evaluated step", "training length", "loss"]
+    header += ["validation loss", "tokens/s", "pairs computed"]
     rows = [
         [
             group.label,
@@ -71,12 +62,12 @@ def overview(page: Page, groups: Sequence[Group]) -> None:
     page.csv("names", ["run", "name", "seed", "folder"], folders)
 
 
-def curves(page: Page, groups: Sequence[Group], baseline: Baseline) -> None:
+def add_curves(page: Page, groups: Sequence[Group], baseline: Baseline) -> None:
     page.section("Training")
     means, extremes = [], []
     for metric in _LOSSES:
         words = metric.replace("_", " ")
-        found = _lines(groups, [group.whole(metric) for group in groups])
+        found = _lines(groups, [group.full_curve(metric) for group in groups])
         for label, line in found.items():
             means += [[label, metric, *point] for point in line.points.items()]
             extremes += [[label, metric, *point] for point in (line.extremes or {}).items()]
@@ -97,14 +88,14 @@ def curves(page: Page, groups: Sequence[Group], baseline: Baseline) -> None:
     page.csv("extremes", ["run", "metric", "step", "value"], extremes)
 
 
-def gates(page: Page, groups: Sequence[Group]) -> None:
+def add_gates(page: Page, groups: Sequence[Group]) -> None:
     page.section("Gates over training")
     for statistic, meaning in _GATES.items():
         page.heading(meaning[0].upper() + meaning[1:])
-        if found := _lines(groups, [group.whole(f"gates/{statistic}") for group in groups]):
+        if found := _lines(groups, [group.full_curve(f"gates/{statistic}") for group in groups]):
             figure = lines(list(found.values()), "step", "mean over layers and heads")
             page.figure(f"gates {statistic}", figure)
-        heads = {group.name: group.whole(f"heads/{statistic}") for group in groups}
+        heads = {group.name: group.full_curve(f"heads/{statistic}") for group in groups}
         if panels := {name: x.values[:, -1].mean(0) for name, x in heads.items() if x}:
             figure = heat_maps(panels, "head", "layer", "at the end")
             page.figure(f"gates {statistic} by head", figure)
@@ -113,7 +104,7 @@ def gates(page: Page, groups: Sequence[Group]) -> None:
 
 
 def _lines(groups: Sequence[Group], curves: Sequence[Curve | None]) -> dict[str, Line]:
-    """By label, for the groups that have a curve."""
+    """A line for each group that has a curve, by the group's label."""
     return {
         group.label: Line(group.name, curve.means(), colour, extremes=curve.extremes())
         for colour, (group, curve) in enumerate(zip(groups, curves, strict=True))
@@ -124,7 +115,7 @@ def _lines(groups: Sequence[Group], curves: Sequence[Curve | None]) -> dict[str,
 def _by_head(groups: Sequence[Group]) -> Iterator[list[Any]]:
     for statistic in _GATES:
         for group in groups:
-            if curve := group.whole(f"heads/{statistic}"):
+            if curve := group.full_curve(f"heads/{statistic}"):
                 steps, means = curve.steps.tolist(), curve.values.mean(0)
                 for layer, head in np.ndindex(means.shape[1:]):
                     for step, value in zip(steps, means[:, layer, head].tolist(), strict=True):

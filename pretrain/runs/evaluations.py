@@ -1,4 +1,6 @@
-"""`evaluations.jsonl`: the results of evaluating a run, which MLflow and the report read."""
+"""`evaluations.jsonl`: the results of evaluating a run, which uploads and the report read."""
+
+from typing import NamedTuple
 
 from pretrain.config.evaluation import Sampling
 from pretrain.config.task_names import HARNESS
@@ -9,20 +11,38 @@ EVALUATIONS = "evaluations.jsonl"
 EVALUATIONS_LOCK = ".publishing"  # its writers take turns: several evaluations may end at once
 
 
-def variant(result: Row) -> str:
-    """A result's label: its decoder, and the options that set it apart from others of its task."""
-    floor = result.get("gate_floor")
-    notes = [*["chat"] * bool(result.get("chat")), *[f"floor {floor}"] * (floor is not None)]
-    if scale := result.get("length_scale"):
-        notes.append(f"scale {scale}")
-    if scaling := result.get("rope_scaling"):
-        notes.append(f"{scaling} x{result['rope_factor']:.12g}")
-    if length := result.get("trained_length"):
-        notes.append(f"from {length}")
-    given = (name for name in Sampling.model_fields if result.get(name) is not None)
-    notes += [f"{name.replace('_', '-')} {result[name]}" for name in given]
-    is_sampled = result["decoder"] == "greedy" and result.get("temperature")
-    return " ".join(["sampled" if is_sampled else result["decoder"], *notes])
+class Variant(NamedTuple):
+    """A decoder, and whatever else sets a result apart from others of its task and length."""
+
+    decoder: str = "greedy"
+    chat: bool = False
+    gate_floor: float | None = None
+    length_scale: str | None = None
+    rope_scaling: str | None = None
+    rope_factor: float | None = None
+    trained_length: int | None = None
+    sampling: tuple[tuple[str, float], ...] = ()
+
+    def __str__(self) -> str:
+        """Its label in tables, CSV files and metric names."""
+        words = [
+            self.decoder,
+            self.chat and "chat",
+            self.gate_floor is not None and f"floor {self.gate_floor}",
+            self.length_scale and f"scale {self.length_scale}",
+            self.rope_scaling and f"{self.rope_scaling} x{self.rope_factor:.12g}",
+            self.trained_length and f"from {self.trained_length}",
+            *(f"{name.replace('_', '-')} {value}" for name, value in self.sampling),
+        ]
+        return " ".join(str(word) for word in words if word)
+
+
+def variant(result: Row) -> Variant:
+    fields = {name: result[name] for name in Variant._fields if result.get(name) is not None}
+    if result["decoder"] == "greedy" and result.get("temperature"):
+        fields["decoder"] = "sampled"
+    sampling = tuple((x, result[x]) for x in Sampling.model_fields if result.get(x) is not None)
+    return Variant(**fields, sampling=sampling)
 
 
 def version_of(result: Row) -> int:

@@ -6,9 +6,10 @@ from typing import Any
 
 from data_prep.builtin.facts import SHORTEST_CONTEXT
 from pretrain.errors import UserError
-from pretrain.evaluation.problems import RecallTask
+from pretrain.evaluation import scorers
+from pretrain.evaluation.problems import RecallTask, plain_tokens
 
-from . import retrieval, ruler_needles, ruler_qa, ruler_tracing, scorers
+from . import retrieval, ruler_needles, ruler_qa, ruler_tracing
 from .corpus import first_words
 
 _FIXED = {
@@ -35,7 +36,7 @@ _LONG_ANSWERS = {"vt": _NAMES, "vt_f1": _NAMES, "cwe": _LIST, "qa_1": _PHRASE, "
 
 
 def build_task(name: str, files: dict[str, str]) -> RecallTask:
-    """`files` has local paths, by the names in `EvaluationConfig.files`."""
+    """Build a built-in task. `files` has local paths, by the names in `EvaluationConfig.files`."""
     if name in _FIXED:
         return _FIXED[name]
     if name in ruler_needles.VARIANTS:
@@ -50,11 +51,8 @@ def build_task(name: str, files: dict[str, str]) -> RecallTask:
 
 def with_room_to_answer(name: str, task: RecallTask, tokenizer: Any) -> RecallTask:
     """The task, with RULER's budget of new tokens raised where the tokenizer needs more."""
-    return task._replace(new_tokens=max(task.new_tokens, _answer_tokens(name, tokenizer)))
-
-
-def _answer_tokens(name: str, tokenizer: Any) -> int:
-    return len(tokenizer(_LONG_ANSWERS.get(name, ""), add_special_tokens=False)["input_ids"])
+    needed = len(plain_tokens(tokenizer, _LONG_ANSWERS.get(name, "")))
+    return task._replace(new_tokens=max(task.new_tokens, needed))
 
 
 @functools.lru_cache(maxsize=2)

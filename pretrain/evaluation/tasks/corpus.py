@@ -18,7 +18,7 @@ Source = str | list[InputFile]  # an input as the user names it, or some of its 
 
 
 def held_out(source: str) -> Source:
-    """Of a raw corpus with a `train` split and others, the files of validation, or else of test."""
+    """Narrow a raw corpus with named splits to its validation files, or else its test files."""
     return source if _is_prepared(source) else held_out_files(find_files([source]))
 
 
@@ -27,7 +27,7 @@ def files_of(source: Source) -> list[InputFile]:
 
 
 def documents(sources: Sequence[Source]) -> Iterator[str]:
-    """The sources take turns. Of a prepared data set, the validation split, longest first.
+    """Yield the sources' texts in turn: of a prepared one, its validation split, longest first.
 
     Documents with answers are left out: no model was trained to predict their prompts.
     """

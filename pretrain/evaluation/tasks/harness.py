@@ -21,7 +21,7 @@ from pretrain.decoding.decoder import Decoder
 from pretrain.decoding.plain import special_tokens_only, with_sampling
 from pretrain.errors import UserError
 from pretrain.evaluation.intervals import Estimate, mean, metric_bounds
-from pretrain.evaluation.problems import ImpossibleError
+from pretrain.evaluation.problems import ImpossibleError, plain_tokens
 from pretrain.runs.rows import Row
 
 from .responses import Responses
@@ -38,7 +38,7 @@ _DEFAULT_SEED = 1234  # the harness's, for few-shot examples and NumPy. For `ran
 
 class Harness:
     def __init__(self, names: list[str], include: str | None) -> None:
-        """`include` is a folder of task files. They may run code, so it is never a default."""
+        """Find the tasks. `include` is a folder of task files, which may run code."""
         try:
             from lm_eval.tasks import TaskManager
         except ImportError:
@@ -58,7 +58,7 @@ class Harness:
     def _members(
         self, items: list[Any], given: Row | None = None, within: tuple[str, ...] = ()
     ) -> Iterator[tuple[str, Row]]:
-        """These tasks, groups and tags and all in them, each with its final settings."""
+        """Walk these tasks, groups and tags, and yield each member with its final settings."""
         for item in items:
             own = item if isinstance(item, dict) else {}
             name = str(own.get("group", own.get("task", item)))
@@ -73,7 +73,7 @@ class Harness:
                 yield from self._members(inside, passed, (*within, name))
 
     def is_made_to_length(self, name: str) -> bool:
-        """Only the harness's RULER is, and a group of nothing else."""
+        """Whether the task's prompts are built to a length, as only lm-eval's RULER's are."""
         index = self._manager.task_index
         entries = [index.get(x) for x, config in self._members([name]) if "group" not in config]
         return bool(entries) and all(
@@ -95,7 +95,7 @@ class Harness:
         return [None]
 
     def check_room(self, name: str, length: int | None, tokenizer: Any) -> None:
-        tokens = len(tokenizer(NOISE, add_special_tokens=False)["input_ids"])
+        tokens = len(plain_tokens(tokenizer, NOISE))
         is_short = (length or _RULER_LENGTH) < _LEAST_LENGTH
         needs_room = any(x in _NEED_ROOM for x, _ in self._members([name]))
         if needs_room and (is_short or len(NOISE) < _LEAST_BYTES_PER_TOKEN * tokens):
@@ -105,7 +105,7 @@ class Harness:
             )
 
     def tasks(self, name: str) -> dict[str, Any]:
-        """A task, or a group's, with its data. Only `run` can load one that needs a tokenizer."""
+        """Load a task, or a group's tasks. Only `run` can load one that needs a tokenizer."""
         return self._manager.load([name])["tasks"]
 
     def run(
@@ -153,7 +153,7 @@ class Harness:
         yield {"metrics": dict(_metrics(found, length)), "generation": generation} | drawn
 
     def _load(self, name: str, length: int | None, tokenizer: Any, seed: int) -> dict[str, Any]:
-        """Seeded as `simple_evaluate` does it, which hides the tasks that we need."""
+        """Load a task, seeded as by `simple_evaluate`, which would hide the loaded tasks."""
         random.seed(seed)
         np.random.seed(seed or _DEFAULT_SEED)
         # This module shuffles with a generator of its own, which starts again on import.
@@ -187,7 +187,7 @@ class Harness:
 
 @contextlib.contextmanager
 def explaining(name: str, *kinds: type[Exception]) -> Iterator[None]:
-    """Also keeps what tasks print out of the table of results."""
+    """Turn these errors of lm-eval into a `UserError`, and send what tasks print to stderr."""
     from datasets import config, exceptions
 
     try:
@@ -301,7 +301,7 @@ def _metrics(found: dict[str, Any], length: int | None) -> Iterator[tuple[str, E
 
 
 def _estimate(metric: str, value: float, error: Any, each: list[Any]) -> Estimate:
-    """A mean of the samples gets our interval. Anything else has the harness's standard error."""
+    """Give a metric our interval if it is a mean of samples, or else lm-eval's standard error."""
     if each and all(isinstance(x, int | float | np.number | np.bool_) for x in each):
         scores = list(map(float, each))
         if math.isclose(statistics.fmean(scores), value, rel_tol=1e-6):

@@ -18,7 +18,7 @@ _NEVER_CACHED = ("ruler", "longcxt", "ruler_qa_squad", "ruler_qa_hotpot")
 
 
 def stage_tasks(names: list[str], root: Path) -> Iterator[Download]:
-    """A task counts as staged once it has loaded again with the Hub turned off."""
+    """Download each task's data. It is staged once it has loaded again with the Hub turned off."""
     harness = None
     for name in names:
         if not (download := Download(HARNESS, name, root)).is_staged:
@@ -40,7 +40,7 @@ def stage_tasks(names: list[str], root: Path) -> Iterator[Download]:
 
 @contextlib.contextmanager
 def staged(folder: Path) -> Iterator[None]:
-    """Tasks load from `folder`, and do not look for newer data."""
+    """Make tasks load from `folder`, and not look for newer data."""
     import datasets
     from huggingface_hub import constants
 
@@ -65,7 +65,7 @@ def _caching_in(folder: Path) -> Iterator[None]:
 
 
 def _load(harness: Harness, name: str) -> str:
-    """Return what was loaded, in words."""
+    """Load the task's data, and describe it in a few words."""
     import datasets
 
     with explaining(name, OSError, ImportError, LookupError, ValueError):
@@ -84,7 +84,7 @@ def _load(harness: Harness, name: str) -> str:
 
 
 def _stage_splitter(folder: Path) -> None:
-    """A copy in the user's home is staged too, since a container may not see that."""
+    """Stage NLTK's sentence splitter, even if the user's home has it: a container may not."""
     import nltk
 
     for home in map(Path, nltk.data.path):

@@ -21,7 +21,7 @@ _SHOWN = 150  # tokens on each side of the needle, and twice as many at the end
 def look_inside(
     model: Any, tokenizer: Any, tokens: list[int], needle: str, pictures: bool
 ) -> dict[str, Any]:
-    """Lists are by layer, then by head. With `pictures`, also the maps and each token's gates."""
+    """Measure attention and the gates by layer and head. `pictures` adds maps and tokens' gates."""
     count, found = len(tokens), defaultdict[str, list[Any]](list)
     rows = torch.linspace(0, count - 1, min(_ROWS, count) + 1)[1:].round().long().unique()
     place, by_token = _find(tokenizer, tokens, needle), defaultdict[str, list[Tensor]](list)
@@ -70,7 +70,7 @@ def look_inside(
 
 
 def _find(tokenizer: Any, tokens: list[int], needle: str) -> range:
-    """The tokens that hold the needle; none if there is none."""
+    """The positions of the tokens that hold the needle, if any do."""
 
     def ends_by(stop: int, start: int = 0) -> bool:
         text = tokenizer.decode(tokens[start:stop], clean_up_tokenization_spaces=False)

@@ -1,5 +1,6 @@
 """The tasks `lookup` and `lookup_dense`: many key-value questions, in one forward pass a sample."""
 
+import functools
 import itertools
 import random
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from data_prep.builtin import lookup
 from pretrain.decoding import continuation_logits
 from pretrain.decoding.decoder import Decoder
 from pretrain.decoding.prompts import encode
-from pretrain.evaluation.problems import ImpossibleError
+from pretrain.evaluation.problems import ImpossibleError, plain_tokens
 from pretrain.runs.rows import Row
 
 from .inside import look_inside
@@ -39,7 +40,7 @@ class Sample(NamedTuple):
 
 
 def shape_of(name: str, room: int) -> Shape:
-    """`room` is in tokens. Dense keys grow only where there would be too few of them."""
+    """Size a sample for `room` tokens. Dense keys grow only where there would be too few."""
     symbols = len(lookup.KEY_SYMBOLS)
     if name == "lookup":
         return Shape(symbols, 1, symbols // 2)
@@ -59,6 +60,7 @@ class Lookups:
 
     def __init__(self, name: str, length: int, tokenizer: Any, chat: bool, seed: int) -> None:
         self._tokenizer, self._key = tokenizer, f"{seed}:{name}"
+        self._plain = functools.partial(plain_tokens, tokenizer)
         self._ids = {x: self._symbol_id(name, x) for x in lookup.KEY_SYMBOLS + lookup.VALUES}
         frame = encode(tokenizer, "a", chat)
         self._before = frame.tokens[: frame.start]
@@ -96,7 +98,7 @@ class Lookups:
         )
 
     def run(self, model: Any, decoder: Decoder, indexes: Sequence[int]) -> Iterator[Row]:
-        """Each question follows the right answers to those before it, whatever the model gave."""
+        """Score these samples. Each question follows the right answers to those before it."""
         batch, size = list(map(self.build, indexes)), self._shape.key_size
         prompts, tails = [x.context for x in batch], [x.questions for x in batch]
         found = continuation_logits(model, self._tokenizer, prompts, tails, decoder=decoder)
@@ -114,7 +116,7 @@ class Lookups:
             }
 
     def inside(self, model: Any, indexes: Sequence[int]) -> Iterator[Row]:
-        """Attention and the gates, up to the first question."""
+        """Measure attention and the gates, up to each sample's first question."""
         for index in indexes:
             sample = self.build(index)
             tokens = sample.context + sample.questions[: self._shape.key_size]
@@ -140,6 +142,3 @@ class Lookups:
 
     def _tokens(self, pair: lookup.Pair) -> list[int]:
         return [self._ids[symbol] for symbol in pair.key + pair.value]
-
-    def _plain(self, text: str) -> list[int]:
-        return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

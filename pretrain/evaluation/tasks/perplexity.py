@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pretrain.decoding.batch import left_padded
 from pretrain.decoding.patching import replaced
+from pretrain.evaluation.problems import plain_tokens
 
 from .corpus import Source, documents
 
@@ -30,15 +31,14 @@ class Passages:
 
     def __init__(self, sources: Sequence[Source], tokenizer: Any, length: int, count: int) -> None:
         self.tokenizer, self.longest = tokenizer, 0
-        bare = tokenizer("a", add_special_tokens=False)["input_ids"]
-        wrapped = tokenizer("a")["input_ids"]
+        bare, wrapped = plain_tokens(tokenizer, "a"), tokenizer("a")["input_ids"]
         self._start = wrapped[: wrapped.index(bare[0])] if bare[0] in wrapped else []
         size = length - len(self._start)
         by_document: list[Tensor] = []
         for text in documents(sources):
             if len(text.encode()) + 1 < min(size, self.longest):  # no tokenizer makes it longer
                 continue
-            ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+            ids = plain_tokens(tokenizer, text)
             self.longest = max(self.longest, len(ids) + len(self._start))
             if whole := min(len(ids) // size, count - len(by_document)):
                 by_document.append(
@@ -62,7 +62,7 @@ class Passages:
 def run_passages(
     model: Any, passages: Passages, rows: list[list[int]], targets: int
 ) -> list[dict[str, Any]]:
-    """`by_position` has the mean loss between each power of two and the next."""
+    """Score each row's last `targets` tokens, and its positions between the powers of two."""
     edges = sorted({1, len(rows[0]), *(1 << n for n in range(4, len(rows[0]).bit_length()))})
     return [
         {
@@ -81,7 +81,7 @@ def run_passages(
 
 @torch.no_grad()
 def token_losses(model: Any, rows: list[list[int]]) -> Tensor:
-    """[rows, tokens − 1], with only a chunk of the logits in memory at a time.
+    """Each token's loss, as [rows, tokens − 1], with one chunk of logits in memory at a time.
 
     The model's own forward pass makes each chunk, since some scale or cap their logits, but its
     layers run only once.

@@ -53,7 +53,7 @@ def likelihood(logits: Logits, target: list[int]) -> dict[str, Any]:
 
 
 def salience(logits: Logits, gold: int) -> dict[str, Any]:
-    """Tokens that a decoder rules out keep the model's own order, behind all others."""
+    """Score 1 / the gold token's rank. Tokens that a decoder rules out rank last, in order."""
     standard, contrasted = logits.standard[0], logits.contrasted[0]
     ahead = contrasted > contrasted[gold]
     if contrasted[gold] == -math.inf:

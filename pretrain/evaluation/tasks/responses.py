@@ -10,7 +10,7 @@ from pretrain.evaluation.store import Store
 
 
 class Responses:
-    """lm-eval's own cache is not used: it holds pickles, and parts could not share it."""
+    """Caches one cell's responses. lm-eval's own cache holds pickles, and parts cannot share it."""
 
     def __init__(self, store: Store, cell: tuple[Any, ...]) -> None:
         self._store, self._cell, self._name = store, cell, f"responses-{_digest(cell)}"
@@ -18,9 +18,9 @@ class Responses:
     def complete(
         self, work: Sequence[tuple[Any, Any]], respond: Callable[[Any, int], Any]
     ) -> list[Any] | None:
-        """`work` has what identifies each document, and its requests. A part returns None.
+        """Respond to the documents not yet cached, and return all responses. A part returns None.
 
-        `respond` takes the requests, and a seed that depends on the document alone.
+        `work` has each document's identity and requests. `respond` takes the requests and a seed.
         """
         store, keys = self._store, [_digest(identity) for identity, _ in work]
         known = {row["key"]: row["responses"] for row in store.interim_rows(self._name)}

@@ -43,7 +43,7 @@ def fact(rng: random.Random, size: int, _: int, index: int) -> Problem:
 
 
 def fact_among_others(rng: random.Random, size: int, length: int, index: int) -> Problem:
-    """The filler is strewn with facts for the other three questions, so their number grows too."""
+    """A `fact` problem whose filler is strewn with facts for the other three questions."""
     count = size // _DISTRACTOR_SPACING
     problem = fact(rng, size - count * len(" A"), length, index)
     others = "".join(x for key, x in facts.QUESTIONS.items() if key != problem.question.strip())
@@ -54,7 +54,7 @@ def fact_among_others(rng: random.Random, size: int, length: int, index: int) ->
 
 
 def needle_at_depth(name: str, haystack: Callable[[], list[str]]) -> RecallTask:
-    """The prompt is bare, so that it suits short lengths. `haystack` gives words, or none."""
+    """Build a needle task with a bare prompt. `haystack` gives the filler's words, or none."""
 
     def make(rng: random.Random, size: int, _: int, index: int) -> Problem:
         number, depth = draw(rng, "number"), DEPTHS[name](rng, index)

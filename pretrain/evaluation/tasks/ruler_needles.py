@@ -36,7 +36,7 @@ VARIANTS = {
 
 
 def needle_task(kind: Needles, essay: Callable[[], list[str]]) -> RecallTask:
-    """`essay` gives the words of the haystack."""
+    """Build one of RULER's needle tasks. `essay` gives the words of the haystack."""
 
     def make(rng: random.Random, size: int, *_: int) -> Problem:
         facts = {

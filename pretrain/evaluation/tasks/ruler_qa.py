@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from pretrain.errors import UserError
 from pretrain.evaluation.problems import Problem, RecallTask
-
-from .scorers import any_substring
+from pretrain.evaluation.scorers import any_substring
 
 _NEW_TOKENS = 32
 _LARGEST_FILE = 1 << 30

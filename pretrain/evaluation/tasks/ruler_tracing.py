@@ -13,7 +13,7 @@ _HOPS = 4
 
 
 def variable_tracking(rng: random.Random, size: int, length: int, _: int) -> Problem:
-    """A solved example comes first."""
+    """Ask for the variables in a chain of assignments, after a solved example."""
     example, problem = (
         _chain(random.Random(rng.random()), *sizes)
         for sizes in ((3, 10 if length >= 2048 else 1), (5, size))
@@ -40,7 +40,7 @@ def common_words(rng: random.Random, size: int, length: int, _: int) -> Problem:
 
 
 def frequent_words(rng: random.Random, size: int, length: int, _: int) -> Problem:
-    """Zipf's law with exponent 2. The commonest "word" is noise."""
+    """Ask for the three commonest words under Zipf's law, not counting the first: it is noise."""
     vocabulary = ["...", *_names(rng, string.ascii_lowercase, 6, max(5, length // 50) - 1)]
     counts = (int(size / rank**2 / (math.pi**2 / 6)) for rank in range(1, len(vocabulary) + 1))
     listed = [word for word, count in zip(vocabulary, counts, strict=True) for _ in range(count)]

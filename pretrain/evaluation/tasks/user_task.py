@@ -15,7 +15,7 @@ from pretrain.model.user_code import describe_failure
 
 
 def load_task(path: Path, name: str) -> RecallTask:
-    """Runs the file, and tries one problem. Only a path that the user has typed may come here."""
+    """Run the file and try one problem of its task. The path must be one that the user typed."""
     source, module = task_source(path), types.ModuleType(f"user_task_{path.stem}")
     module.__file__, sys.modules[module.__name__] = str(path), module
     with _explaining(path):

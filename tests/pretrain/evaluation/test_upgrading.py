@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from pretrain.cli.main import main
-from pretrain.report.history import history_of
+from pretrain.report.history import Key, history_of
 from pretrain.report.runs import Group, RunResults, load_groups
 from pretrain.runs.rows import read_rows, replace_rows
 from tests.pretrain.evaluation.test_evaluate import run
@@ -70,7 +70,7 @@ def test_a_refused_command_changes_nothing():
 
 
 def test_a_report_never_mixes_doubtful_scores_with_new_ones():
-    new, key = run("plain", "of-plain", *NEEDLE)[0], ("needle", 160, "greedy")
+    new, key = run("plain", "of-plain", *NEEDLE)[0], Key("needle", 160)
     old = list(read_rows(Path("of-plain/version-1/results.jsonl")))
     for version, steps, seeds in ((1, [2], 1), (2, [1, 2], 2)):  # version 2 erred in other tasks
         stored = [x | {"format_version": version} for x in old]
@@ -95,7 +95,7 @@ def test_version_3_goes_on_and_is_reported():
     before = list(read_rows(Path("third/results.jsonl")))
     (needle, perplexity), _ = run("plain", "third", *NEEDLE)
     assert (needle["samples"], perplexity["samples"], perplexity["documents"]) == (3, 5, 2)
-    estimate = load_groups([Path("third")])[0].estimate(("perplexity", 32, "greedy"))
+    estimate = load_groups([Path("third")])[0].estimate(Key("perplexity", 32))
     for name in ("score", "low", "high"):
         assert estimate[name] == pytest.approx(before[1][name])
 
@@ -105,7 +105,7 @@ def test_an_old_perplexity_loses_its_interval_and_is_made_again():
         rows = [{k: x[k] for k in x if "document" not in k} for x in read_rows(Path("third", name))]
         replace_rows(Path("third", name), [x | {"format_version": 2} for x in rows])
     before = contents("third")
-    estimate = load_groups([Path("third")])[0].estimate(("perplexity", 32, "greedy"))
+    estimate = load_groups([Path("third")])[0].estimate(Key("perplexity", 32))
     assert (estimate["score"], estimate["low"]) == (rows[1]["score"], None)
 
     line = ["--task=perplexity", "--lengths=32", "--samples=5", "--corpus=books"]

@@ -16,12 +16,13 @@ from scipy.stats import ttest_rel
 from data_prep.prepare import prepare
 from pretrain.cli.main import main
 from pretrain.config.run import experiment_settings
-from pretrain.report.history import history_of, read_results
+from pretrain.report.history import Key, history_of, read_results
 from pretrain.report.names import names_of
 from pretrain.report.paired import Baseline, _plainness
 from pretrain.report.report import choose_baseline
 from pretrain.report.results import difference_text, score_text
 from pretrain.report.runs import Group, RunResults, load_groups
+from pretrain.runs.evaluations import Variant, variant
 from pretrain.runs.folder import read_record
 from pretrain.runs.loading import load_config
 from pretrain.runs.metrics import read_metrics
@@ -31,7 +32,8 @@ from tests.pretrain.steering import Run
 from tests.ranks import on_ranks
 
 HOSTILE = "=1+1 <img src=x onerror=document.title='hacked'> $x^$ _a"
-KEY = ("perplexity", 320, "greedy")
+KEY = Key("perplexity", 320)
+YARN = {"rope_scaling": "yarn", "rope_factor": 4.0}
 SCRIPT = "</span></div><script>document.title='hacked'</script> "
 
 
@@ -139,7 +141,7 @@ def test_runs_are_named_by_what_differs(names):
 
 def test_differences_are_paired_by_seed_and_by_sample(sweep, tmp_path):
     ours, theirs = (sweep / "sweep" / x for x in ("encoding=alibi+qdecay,seed=0", HOSTILE))
-    key, losses = ("perplexity", 320, "greedy"), []
+    key, losses = Key("perplexity", 320), []
     for folder in (sweep / "0", sweep / "2"):
         samples = read_rows(folder / "samples.jsonl")
         losses.append([x["score"] for x in samples if (x["task"], x["length"]) == key[:2]])
@@ -263,7 +265,7 @@ def test_perplexity_after_a_source_is_added_is_another_curve(sweep, data, tmp_pa
 
 
 def test_perplexity_on_another_number_of_samples_is_not_on_the_curve():
-    row = dict(zip(("task", "length", "decoder"), KEY, strict=True), score=9, low=8, high=10)
+    row = dict(task=KEY.task, length=KEY.length, decoder="greedy", score=9, low=8, high=10)
     rows = [row | {"step": n, "samples": x} for n, x in enumerate((32, 8, 32), 1)]
     assert list(Group("", [RunResults("", {}, {}, history_of(rows))]).by_step(KEY)) == [1, 3]
 
@@ -292,24 +294,33 @@ def test_children_of_a_grown_grid_are_averaged(sweep, tmp_path):
 
 
 def test_the_baselines_scale_is_the_one_that_is_off():
-    decoders = ["greedy scale length", "greedy scale none", "greedy scale none yarn x4", "pcd"]
-    assert min(decoders, key=_plainness) == "greedy scale none"
+    off = Variant(length_scale="none")
+    variants = [Variant(length_scale="length"), off, off._replace(**YARN), Variant("pcd")]
+    assert min(variants, key=_plainness) == off
 
 
 def test_another_run_meets_the_baseline_under_the_same_length_scale():
-    def group(*decoders):
-        results = {("facts", 128, x): {"score": 50} for x in decoders}
+    def group(*variants):
+        results = {Key("facts", 128, x): {"score": 50} for x in variants}
         return Group("", [RunResults("", {}, {}, {0: results})])
 
-    scaled, other = "greedy scale reach", "greedy scale length"
-    rope, ours = group("greedy", scaled, f"{scaled} yarn x4"), group("greedy", scaled, other)
+    plain, scaled, other = (Variant(length_scale=x) for x in (None, "reach", "length"))
+    rope, ours = group(plain, scaled, scaled._replace(**YARN)), group(plain, scaled, other)
     keys = list(rope.runs[0].results | ours.runs[0].results)
 
-    def against(group, decoder):
-        return Baseline(rope).key_for(group, ("facts", 128, decoder), keys)[2]
+    def against(group, variant):
+        return Baseline(rope).key_for(group, Key("facts", 128, variant), keys).variant
 
-    assert [against(ours, x) for x in ("greedy", scaled, other)] == ["greedy", scaled, "greedy"]
-    assert against(rope, scaled) == "greedy"  # which shows what the scale does
+    assert [against(ours, x) for x in (plain, scaled, other)] == [plain, scaled, plain]
+    assert against(rope, scaled) == plain  # which shows what the scale does
+
+
+def test_a_variants_label_is_what_stored_metrics_are_named_by():
+    row = {"decoder": "greedy", "chat": True, "gate_floor": 0.0, "length_scale": "reach"} | YARN
+    row |= {"trained_length": 64, "temperature": 0.5, "top_k": 3, "top_p": None}
+    label = "sampled chat floor 0.0 scale reach yarn x4 from 64 temperature 0.5 top-k 3"
+    assert str(variant(row)) == label
+    assert variant({"decoder": "greedy", "chat": False, "gate_floor": None}) == Variant()
 
 
 def test_the_baseline_is_rope_unless_that_has_no_scores(sweep, tmp_path):
@@ -353,12 +364,12 @@ def test_a_long_curve_is_thinned_to_steps_that_were_trained_and_keeps_its_spikes
     assert (group.curve("loss")[801], group.curve("pairs")[1201]) == (800, 0.75)
     assert group.curve("validation_loss") == {500: 500, 1000: 1000}
     assert group.curve("gates/off")[1200] == 1199.5
-    heads = group.whole("heads/off")
+    heads = group.full_curve("heads/off")
     assert heads.steps[-2] == 1200
     np.testing.assert_equal(heads.values[0, -2], [[math.nan] * 2, [1199, 1200]])
-    extremes = group.whole("loss").extremes()
+    extremes = group.full_curve("loss").extremes()
     assert (extremes[500], len(extremes) < 820) == (9000, True)
-    assert group.whole("validation_loss").extremes() == {}
+    assert group.full_curve("validation_loss").extremes() == {}
 
 
 def test_results_reach_the_runs_own_mlflow_once(sweep, texts, tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from pretrain.checkpoint.paths import checkpoint_path
 from pretrain.cli.main import main
 from pretrain.evaluation.request import Evaluation
 from pretrain.evaluation.store import Store
+from pretrain.report.history import Key
 from pretrain.report.runs import load_groups
 from pretrain.runs.backlog import PendingEvaluation, due_steps
 from pretrain.runs.rewinding import go_back
@@ -64,7 +65,7 @@ def test_a_rewind_is_not_undone_by_an_evaluation_in_flight(data, unbroken, tmp_p
     assert main(["eval", str(run), "--step=4", *BY_HAND, f"--out={tmp_path}/4"]) == 0
     assert main(["eval", str(run), "--step=6", *BY_HAND, f"--out={tmp_path}/6"]) == 0
     scores = {n: next(read_rows(tmp_path / str(n) / "results.jsonl"))["score"] for n in (4, 6)}
-    found = load_groups([run])[0].by_step(("perplexity", 32, "greedy"))
+    found = load_groups([run])[0].by_step(Key("perplexity", 32))
     assert {step: row["score"] for step, row in found.items()} == scores
 
     config = small_config(data, run, *KEYS)

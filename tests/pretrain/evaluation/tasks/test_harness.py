@@ -14,6 +14,7 @@ from pretrain.decoding import PCD
 from pretrain.evaluation import progress
 from pretrain.evaluation.store import read_settings
 from pretrain.evaluation.tasks import harness
+from pretrain.report.history import Key
 from pretrain.report.runs import Group, load_groups
 from pretrain.runs.evaluations import basis_of
 from pretrain.runs.rows import read_rows, replace_rows
@@ -162,7 +163,7 @@ def test_examples_of_the_old_seed_are_drawn_again_and_never_mixed(
     assert [x["prompt"] for x in samples[:-1]] != [x["prompt"] for x in old_samples[:-1]]
     assert (new["fewshot_seed"], basis_of(new) == basis_of(old)) == (1234, False)
     seeds = Group("", [x.runs[0] for x in load_groups([out / "version-2", out])])
-    assert seeds.rows((new["task"], None, "greedy")) == [new]
+    assert seeds.rows(Key(new["task"], None)) == [new]
 
 
 def test_a_stop_loses_no_document_and_parts_share_a_task(saved, task, tmp_path, monkeypatch):

@@ -14,10 +14,10 @@ from scipy import stats
 
 from data_prep.builtin import facts
 from pretrain.config.task_names import FACT_TASKS, PROMPT_TASKS
-from pretrain.evaluation import intervals
+from pretrain.evaluation import intervals, scorers
 from pretrain.evaluation.problems import ImpossibleError, PromptBuilder
 from pretrain.evaluation.summary import gain_by_sample
-from pretrain.evaluation.tasks import ruler_needles, scorers
+from pretrain.evaluation.tasks import ruler_needles
 from pretrain.evaluation.tasks.by_name import build_task, with_room_to_answer
 from tests.pretrain.decoding.tiny import byte_tokenizer
 
