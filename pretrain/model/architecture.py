@@ -34,7 +34,7 @@ class AttentionParts(NamedTuple):
     output_gate: Gate | None
 
     def named_parameters(self, layer: int) -> Iterator[tuple[str, nn.Parameter]]:
-        """By their names in a checkpoint."""
+        """Yield the parts' parameters under their names in a checkpoint."""
         for field_name, part in self._asdict().items():
             name = f"model.layers.{layer}.self_attn.{field_name}"
             if isinstance(part, nn.Module):
@@ -45,7 +45,7 @@ class AttentionParts(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture(ModelOptions):
-    """In `local_mixing`, as in `encoding`, a user's class is named without its file."""
+    """A model's sizes and options. A user's class is named here without its file."""
 
     vocab_size: int
     layers: int
@@ -79,7 +79,7 @@ class Architecture(ModelOptions):
 
     @property
     def encodings(self) -> list[str]:
-        """Each layer's name."""
+        """The name of each layer's encoding."""
         pattern = self.layer_encodings or [self.encoding]
         return [pattern[layer % len(pattern)] for layer in range(self.layers)]
 
@@ -92,14 +92,14 @@ class Architecture(ModelOptions):
         return pattern[layer % len(pattern)] or None
 
     def layer_scale(self, layer: int) -> LengthScale | None:
-        """None if the layer's queries are never scaled."""
+        """Return how a layer scales its queries past the trained length; None if it does not."""
         length, window = self.trained_length, self.window(layer)
         if self.length_scale == "none" or length is None or (window and window <= length):
             return None
         return LengthScale(self.length_scale, length, window)
 
     def layer_cutoff(self, layer: int) -> Cutoff | None:
-        """It is for QDecay, and for a user's encoding."""
+        """Return a layer's cutoff of gentle decays. Only QDecay and a user's encoding have one."""
         parts = BUILTIN_ENCODINGS.get(self.encodings[layer])
         if not (self.cutoff and self.trained_length) or (parts and parts.gate != "qdecay"):
             return None
@@ -108,7 +108,7 @@ class Architecture(ModelOptions):
     def build_parts(
         self, layer: int, custom: UserClasses, dtype: torch.dtype, rank: int = 0, ranks: int = 1
     ) -> AttentionParts:
-        """Build one layer's for a tensor-parallel rank. All ranks and exports get the same values.
+        """Build a layer's parts for a tensor-parallel rank. All ranks and exports start alike.
 
         The encoding and the local mixing are float32, whatever the model's `dtype`.
         """
@@ -173,12 +173,12 @@ class Architecture(ModelOptions):
                 torch.set_default_dtype(default)
 
     def seed_for(self, name: str) -> int:
-        """Seeding by name makes every layout, and every encoding, start from the same weights."""
+        """Derive a tensor's seed from its name, so that all layouts and encodings start alike."""
         return int.from_bytes(hashlib.sha256(f"{self.seed}:{name}".encode()).digest()[:7], "big")
 
 
 def _casting_inputs(part: Built) -> Built:
-    """Let a user's class ignore dtypes. The built-in ones widen only what they must."""
+    """Cast a user's class's inputs to its parameters' dtype, so that it can ignore dtypes."""
     if list(part.parameters()):
         part.register_forward_pre_hook(_in_own_dtype)
     return part

@@ -108,7 +108,7 @@ class ParallelAttention(nn.Module):
         self.cutoff = architecture.layer_cutoff(self.layer)
 
     def forward(self, x: Tensor, packed_seq_params: Packing, **_: Any) -> tuple[Tensor, None]:
-        """x is [tokens / tensor ranks, batch, width], and so is the result. There is no bias."""
+        """Return the output, [tokens / tensor ranks, batch, width] as x is, and no bias."""
         packing = packed_seq_params
         prepared, gate = self.project(x, packing.positions, packing.is_penalised)
         return self.combine(self.attend(prepared, packing), gate), None
@@ -116,7 +116,7 @@ class ParallelAttention(nn.Module):
     def project(
         self, x: Tensor, positions: Tensor, is_penalised: bool
     ) -> tuple[Prepared, Tensor | None]:
-        """The second result is the output gate's logits."""
+        """Project x to attention's inputs, and to the output gate's logits if there is one."""
         x = gather_from_sequence_parallel_region(x, group=self.tensor_group)
         heads = self.qkv(x)[0].unflatten(-1, (-1, self.head_size))
         q, k, v = (part.permute(1, 2, 0, 3) for part in heads.split(self.qkv_heads, 2))

@@ -18,7 +18,7 @@ from .rope_scaling import RopeScaling
 
 
 def builtin_encoding(name: str, site: Site, options: dict[str, Any]) -> Encoding:
-    """`options` has an entry for each of its `EncodingParts.sections`."""
+    """Build the named encoding. `options` has an entry for each of `EncodingParts.sections`."""
     rotation, decay, gate, composed = BUILTIN_ENCODINGS[name]
     base = Rope(site, share=rotation, **options["rope"]) if rotation else Encoding(site)
     if decay:
@@ -64,7 +64,7 @@ class Rope(Encoding):
         self._frequencies = Constant(frequencies)
 
     def frequencies(self, device: torch.device) -> Tensor:
-        """[head_size / 2], in radians a token; 0 for a pair that does not turn. Read-only."""
+        """Return each pair's radians a token, [head_size / 2], and 0 if it is still. Read-only."""
         return self._frequencies.on(device)
 
     def forward(self, x: Tensor, q: Tensor, k: Tensor, positions: Tensor) -> Encoded:
@@ -115,7 +115,7 @@ class Alibi(Encoding):
         return Encoded(q, k, rate=self.unit_rate(q.device).expand(q.shape[:3]))
 
     def unit_rate(self, device: torch.device) -> Tensor:
-        """[own heads, 1]: the rate that QDecay's gate multiplies."""
+        """Return the rate that QDecay's gate multiplies, [own heads, 1]."""
         return self.slopes.on(device)
 
 
@@ -163,12 +163,12 @@ class Composed(Encoding):
 
 
 def _new_strength(site: Site, start: float, gain: float) -> nn.Parameter:
-    """γ in softplus(gain · γ). Adam moves γ at the learning rate, so the gain sets the pace."""
+    """Make each head's γ, for a strength of softplus(gain · γ). The gain sets Adam's pace."""
     return nn.Parameter(torch.full((site.heads,), _softplus_inverse(start) / gain))
 
 
 def _own_strength(site: Site, parameter: Tensor, gain: float) -> Tensor:
-    """[own heads, 1]"""
+    """Return the strength of each of this rank's heads, [own heads, 1]."""
     return softplus(gain * parameter[site.own_heads, None].float())
 
 
@@ -201,7 +201,7 @@ class QDecay(Encoding):
         return encoded._replace(rate=gate.clamp(min=self.floor) * encoded.rate)
 
     def penalised_rate(self, x: Tensor, rate: Tensor) -> Tensor:
-        """Its gradient passes through relu's flat side, or a query that is off would stay off."""
+        """Return `rate` with a gradient on relu's flat side, so that a query can turn on again."""
         if self.function != "relu":
             return rate
         z = self.gate(x, self.site.own_heads)
@@ -233,7 +233,7 @@ class Gape(Encoding):
         return rate / self._unit_rate().clamp(min=_TINY)
 
     def _unit_rate(self) -> Tensor:
-        """Γ / T, as [own heads, 1]."""
+        """Return the rate that the gate multiplies, Γ / T, as [own heads, 1]."""
         return _own_strength(self.site, self.strength, self.gain) / self.span
 
 
@@ -246,7 +246,7 @@ class Gate(nn.Module):
         self.bias = nn.Parameter(bias)
 
     def forward(self, x: Tensor, heads: slice) -> Tensor:
-        """[batch, tokens, size], or [batch, heads, tokens, size], to [batch, heads, tokens]."""
+        """Map [batch, tokens, size] or [batch, heads, tokens, size] to [batch, heads, tokens]."""
         weight, bias = self.weight[heads].float(), self.bias[heads].float()
         with torch.autocast(x.device.type, enabled=False):
             if x.ndim == 4:

@@ -12,7 +12,7 @@ LANDMARK_EXPOSURE = 0.1  # a key below this is a landmark
 
 
 class Counters:
-    """The tensors are the whole model's. A rank fills in its own layers, heads and tokens."""
+    """A step's pairs, auxiliary losses and gate statistics. A rank fills in its own share."""
 
     def __init__(self, sizes: Architecture, device: torch.device) -> None:
         def zeros(*shape: int) -> Tensor:
@@ -39,7 +39,7 @@ class Counters:
 
     @torch.no_grad()
     def add_gates(self, encoding: Encoding, encoded: Encoded, counted: Tensor) -> None:
-        """`counted` is [batch, tokens], and False on padding."""
+        """Add a layer's gates to the statistics, where `counted`, [batch, tokens], is True."""
         site, (_, _, rate, exposure, tick) = encoding.site, encoded
 
         def add(name: str, heads: slice, values: Tensor) -> None:
@@ -59,7 +59,7 @@ class Counters:
 
 
 def gate_metrics(sums: Tensor, tokens: Tensor) -> dict[str, float]:
-    """From `gate_sums` and `gate_tokens`, added up over the ranks."""
+    """Return each head's gate statistics, from all ranks' `gate_sums` and `gate_tokens`."""
     places, means = tokens.nonzero().tolist(), (sums / tokens)[tokens > 0].tolist()
     return {
         f"gates/layer_{layer}/head_{head}/{GATE_STATISTICS[statistic]}": mean
@@ -68,7 +68,7 @@ def gate_metrics(sums: Tensor, tokens: Tensor) -> dict[str, float]:
 
 
 def imbalance(pairs: Tensor) -> dict[str, float]:
-    """From [data, context, tensor, layers]. In each layer a group waits for its busiest rank."""
+    """Return the busiest rank's work over the mean, from [data, context, tensor, layers] pairs."""
     return {
         f"imbalance/{name}": (pairs.amax(dim).sum() / pairs.mean(dim).sum()).item()
         for name, dim in (("tensor", 2), ("context", 1))

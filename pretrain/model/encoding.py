@@ -38,14 +38,14 @@ class Encoded(NamedTuple):
 
 
 class Encoding(nn.Module):
-    """Subclass this. Options are keyword arguments after `site`. By itself it encodes nothing."""
+    """The base of position encodings, and itself NoPE. Options are keywords after `site`."""
 
     def __init__(self, site: Site) -> None:
         super().__init__()
         self.site = site
 
     def forward(self, x: Tensor, q: Tensor, k: Tensor, positions: Tensor) -> Encoded:
-        """Work token by token: a call may see any part of the sequence.
+        """Encode positions, token by token: a call may see any part of the sequence.
 
         x: [batch, tokens, width], the layer's normed input
         q: [batch, own heads, tokens, head_size]
@@ -55,7 +55,7 @@ class Encoding(nn.Module):
         return Encoded(q, k)
 
     def auxiliary_loss(self, x: Tensor, encoded: Encoded) -> Tensor | None:
-        """A loss of its own, as [batch, own heads, tokens]. `encoded` is what `forward` returned.
+        """Return an extra loss, [batch, own heads, tokens]. `encoded` is `forward`'s result.
 
         Training adds its mean over the layers, the heads and the batch's tokens.
         """

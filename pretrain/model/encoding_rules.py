@@ -25,7 +25,7 @@ Results = dict[str, Tensor | None]  # each [batch, heads, tokens, ...]
 
 
 class DiffersError(Exception):
-    """Says which result of which layer changed, and when."""
+    """A part broke a rule. The message says which result of which layer changed, and when."""
 
 
 class TokenInputs(NamedTuple):
@@ -66,10 +66,10 @@ def results_of(key: str, part: Any, inputs: TokenInputs) -> Results:
 
 
 class Rules:
-    """Each test returns what it has shown, or raises `DiffersError`. Run them under no_grad."""
+    """Tests of a part, to run under no_grad. Each says what it showed, or raises `DiffersError`."""
 
     def __init__(self, sizes: Architecture, key: str, custom: UserClasses) -> None:
-        """`key` is `encoding` or `local_mixing`."""
+        """Prepare to test the part that `key` names: `encoding` or `local_mixing`."""
         self.sizes, self._key, self._custom = sizes, key, custom.get(key)
         self._lookback = max(getattr(part, "lookback", 0) for _, part in self.parts())
         self._inputs = TokenInputs.random(sizes, self._lookback)
@@ -128,7 +128,7 @@ class Rules:
         return ((layer, self._part(layer)) for layer in range(self.sizes.layers))
 
     def _part(self, layer: int, rank: int = 0, ranks: int = 1) -> Any:
-        """With its parameters moved, since a gate that starts at zero would hide its faults."""
+        """Build a layer's part with noisy parameters, since a gate at zero would hide faults."""
         build = getattr(self.sizes, f"build_{self._key}")
         part = build(layer, self._custom, rank, ranks)
         generator = torch.Generator().manual_seed(layer)

@@ -16,7 +16,7 @@ from .user_code import describe_failure
 
 
 def try_parts(config: Config, sizes: Architecture, custom: UserClasses) -> list[bool]:
-    """Run each layer's as the last tensor-parallel rank would. Return which layers have a decay."""
+    """Run each layer's parts as the last tensor-parallel rank would. Return which layers decay."""
     train, ranks = config.train, config.parallel.tensor
     dtype, decays, has_gates, learns_rate = getattr(torch, train.dtype), [], False, False
 

@@ -23,7 +23,7 @@ class LengthScale(NamedTuple):
     window: int | None  # the layer's, which is longer than `trained_length`
 
     def queries(self, encoded: Encoded, positions: Tensor, log_keys: LogKeys) -> Tensor:
-        """`encoded.q`, scaled. Within the trained length it keeps its bits."""
+        """Return the scaled queries. Within the trained length they keep their bits."""
         q, _, rate, exposure, tick = encoded
         seen = (positions[:, None] + 1).float().clamp(max=self.window or math.inf)
         with torch.no_grad():  # the factor is a constant to whoever fine-tunes
@@ -45,7 +45,7 @@ def blank(vectors: Tensor) -> Tensor:
 
 
 def _log_growth(seen: Tensor, trained_length: int, rate: Tensor) -> Tensor:
-    """Both counts are geometric sums, whose denominators cancel."""
+    """Return ln of the decayed count of keys seen, over that count at the trained length."""
     rate = rate.clamp(min=1e-30)  # which gives the limit at 0
     # 1 − exp(−x) = 2t / (1 + t), with t = tanh(x / 2). Inductor's CPU expm1 gives 0 for a small x.
     now, trained = (rate * seen / 2).tanh(), (rate * trained_length / 2).tanh()

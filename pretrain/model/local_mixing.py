@@ -20,7 +20,7 @@ class Recent:
         positions: Tensor | None = None,
         real: Tensor | None = None,
     ) -> None:
-        """The tokens of `now` lie in equal runs, such as the two chunks of a zigzag shard.
+        """Hold tokens that lie in equal runs, such as the two chunks of a zigzag shard.
 
         now: [batch, heads, tokens, head_size]
         before: [batch, heads, runs, lookback, head_size], the tokens before each run
@@ -40,7 +40,7 @@ class Recent:
         return cast
 
     def back(self, n: int) -> Tensor:
-        """For each token, the vector of the one `n` before it; zeros before its document."""
+        """Return the vector `n` tokens before each token; zeros before its document."""
         if n == 0:
             return self.now
         if not 0 < n <= self._lookback:
@@ -67,7 +67,7 @@ def at_places(vectors: Tensor, places: Tensor) -> Tensor:
 
 
 class LocalMixing(nn.Module):
-    """Subclass this. Options are keyword arguments after `site`."""
+    """The base of local mixings. A subclass takes its options as keywords after `site`."""
 
     lookback = 1  # the most tokens that `back` goes back
     mixes_queries = True  # if `q.back` is never called, False saves its messages and its cache
@@ -99,7 +99,7 @@ def mixed(
     positions: Tensor | None,
     real: Tensor | None = None,
 ) -> list[Tensor]:
-    """Return q, k and v. `before` is as for `Recent`, with all the heads that are `remembered`."""
+    """Return the mixed q, k and v. `before` is as for `Recent`, with all `remembered` heads."""
     q, k, v = projections
     looked_at = remembered(mixing, q, k, v)
     parts = zip(looked_at, before.split([y.shape[1] for y in looked_at], 1), strict=True)

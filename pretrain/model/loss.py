@@ -25,7 +25,9 @@ def summed_cross_entropy(
     compiled: bool = False,
     z_loss: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    """hidden is [tokens, width] and weight this rank's [rows, width]; rows past `vocab_size` pad.
+    """Compute the loss of `hidden`, [tokens, width], under this rank's `weight`, [rows, width].
+
+    Rows past `vocab_size` are padding.
 
     Return what to minimise, and its two parts: the cross-entropy and the z-loss. Every rank gets
     the same values, and its own rows' share of `hidden`'s gradient.
@@ -44,7 +46,7 @@ def chunk_tokens(tokens: int, rows: int, device: str) -> int:
 
 
 def _normaliser(logits: Tensor, targets: Tensor, real_rows: int) -> Tensor:
-    """[2, tokens]: this rank's log-sum-exp, and the target's logit if it is here, else 0."""
+    """Return this rank's log-sum-exp, and the target's logit if here or else 0: [2, tokens]."""
     here = (targets >= 0) & (targets < real_rows)
     chosen = logits.gather(1, targets.where(here, 0)[:, None])[:, 0].float().where(here, 0)
     if real_rows == 0:

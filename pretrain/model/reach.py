@@ -27,7 +27,7 @@ class Cutoff(NamedTuple):
     def rates(
         self, encoding: Encoding, rate: Tensor, clock: Tensor | None, positions: Tensor
     ) -> Tensor:
-        """`clock` is each query's own, from 0 where its document begins."""
+        """Return `rate` with the gentle decays at 0. `clock` starts at 0 in each document."""
         seen = positions[:, None] + 1
         nats_per_token = rate if clock is None else rate * (clock / seen)
         is_cut = (seen > self.trained_length) & (nats_per_token * self.trained_length < self.nats)

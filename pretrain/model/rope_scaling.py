@@ -14,7 +14,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """The keys of `model.rope`, but for `base`. None depends on the length of the input."""
+    """A way to stretch RoPE, with the keys of `model.rope` other than `base`."""
 
     scaling: str = "none"
     factor: float = 1.0
@@ -28,7 +28,7 @@ class RopeScaling:
     pair_factors: Sequence[float] = ()
 
     def frequencies(self, base: float, size: int) -> Tensor:
-        """[size / 2], in radians a token, on the CPU."""
+        """Return each pair's radians a token, [size / 2], on the CPU."""
         pair = torch.arange(size // 2, dtype=torch.float32, device="cpu")
         period = self.scaled_base(base, size) ** (2 * pair / size)  # tokens to a radian
         match self.scaling:
@@ -65,7 +65,7 @@ class RopeScaling:
         return 1.0
 
     def _yarn_ramp(self, pair: Tensor, base: float, size: int) -> Tensor:
-        """0 up to the pair that makes `beta_fast` turns in the old length, 1 from `beta_slow`'s."""
+        """Return YaRN's blend: 0 above `beta_fast` turns in the old length, 1 below `beta_slow`."""
         first, last = (
             size * math.log(self._length / (turns * 2 * math.pi)) / (2 * math.log(base))
             for turns in (self.beta_fast, self.beta_slow)

@@ -28,7 +28,7 @@ from .weights import shards, vocabulary_rows
 
 
 class LayerRMSNorm(RMSNorm):
-    """Takes megatron-core's arguments. Its own wrapper refuses sequence parallelism."""
+    """RMSNorm with megatron-core's arguments. Its own norm refuses sequence parallelism."""
 
     def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
         super().__init__(hidden_size, eps)
@@ -126,7 +126,7 @@ class Transformer(nn.Module):
     def forward(
         self, tokens: Tensor, packing: Packing, targets: Tensor | None
     ) -> tuple[Tensor, ...]:
-        """Takes [batch, tokens] of this rank's zigzag shard.
+        """Run this stage on [batch, tokens] of this rank's zigzag shard.
 
         The last stage returns what `summed_cross_entropy` does; with no targets, this rank's
         columns of the logits, [tokens, batch, rows]. Another stage returns the next one's input.
@@ -159,9 +159,10 @@ class Transformer(nn.Module):
 
 
 def _compile_around_attention(layer: Any) -> None:
-    """Two graphs for all layers. Attention stays out, since its counters differ by layer.
+    """Compile a layer as one graph before attention and one after, which all layers share.
 
-    With megatron-core's own `forward`, that graph break would split every enclosing call too.
+    Attention stays out, since its counters differ by layer. With megatron-core's own `forward`,
+    that graph break would split every enclosing call too.
     """
     attention = layer.self_attention
 

@@ -22,7 +22,7 @@ _PUBLIC_MODULES = [f"pretrain.model.{x}" for x in ("encoding", "builtin_encoding
 
 
 class UserCode(NamedTuple):
-    """Both are by the key of `model` that names the class, and empty if all is built in."""
+    """The user's classes and their source, by the key of `model` that names each."""
 
     classes: dict[str, type]
     sources: dict[str, str]  # with this project's imports made relative, as an export needs them

@@ -48,7 +48,7 @@ def vocabulary_rows(vocab_size: int, tensor_ranks: int) -> int:
 
 
 def shards(model: "Transformer") -> Iterator[tuple[nn.Parameter, list[Shard]]]:
-    """Each parameter with its shards. Only the vocabulary's padding lies past them."""
+    """Yield each parameter with its shards. Only the vocabulary's padding lies past them."""
     sizes, rank, ranks = model.architecture, model.tensor_group.rank(), model.tensor_group.size()
     width, mlp = sizes.width, sizes.mlp_width
     q, kv = sizes.heads * sizes.head_size, sizes.kv_heads * sizes.head_size

@@ -21,12 +21,12 @@ from torch import Tensor, nn
 
 
 def allocate_on_cpu() -> None:
-    """megatron-core makes its weights and buffers on `torch.cuda.current_device()`."""
+    """Have megatron-core allocate on the CPU. It asks `torch.cuda.current_device()` where to."""
     torch.cuda.current_device = lambda: "cpu"  # type: ignore[assignment, return-value]
 
 
 def schedule_on_cpu() -> None:
-    """The pipeline schedule counts tokens in a tensor that it makes with `device="cuda"`."""
+    """Let the pipeline schedule run on a CPU. It makes its token count with `device="cuda"`."""
 
     class TorchOnCpu:
         def __getattr__(self, name: str) -> Any:
@@ -39,7 +39,7 @@ def schedule_on_cpu() -> None:
 
 
 def skip_rng_tracker() -> None:
-    """Sequence parallelism and recompute keep CUDA random states for dropout, and we have none."""
+    """Stop megatron-core from keeping CUDA random states, which only dropout would need."""
     tracker = SimpleNamespace(fork=contextlib.nullcontext)
     tensor_parallel.get_cuda_rng_tracker = lambda: tracker
     tensor_parallel.random._get_all_rng_states = tuple
@@ -47,12 +47,12 @@ def skip_rng_tracker() -> None:
 
 
 def skip_native_builds() -> None:
-    """On a CPU, DeepSpeed would probe the compilers and then build an all-reduce for a minute."""
+    """Stop DeepSpeed from probing compilers and building a CPU all-reduce, which takes a minute."""
     deepspeed.ops.__compatible_ops__ = {}
 
 
 def silence_memory_report() -> None:
-    """ZeRO-1 in bfloat16 prints its memory use two dozen times, whatever the log level."""
+    """Stop ZeRO-1 in bfloat16 from printing its memory use two dozen times at any log level."""
     bf16_optimizer.see_memory_usage = lambda *_, **__: None
 
 
@@ -73,13 +73,13 @@ def add_gradients_without_a_copy() -> None:
 
 
 def allow_under_zero(optimizer: type) -> None:
-    """ZeRO refuses an optimizer that is not on its list, or at best warns of it in every run."""
+    """Add an optimizer to ZeRO's list. It refuses any other, or at best warns in every run."""
     if optimizer not in ZERO_SUPPORTED_OPTIMIZERS:
         ZERO_SUPPORTED_OPTIMIZERS.append(optimizer)
 
 
 def pass_layer_input_by_position() -> None:
-    """megatron-core passes it by name, and ZeRO-3's hooks would then take the layer for done."""
+    """Pass a layer its input by position. By name, ZeRO-3's hooks would take the layer for done."""
 
     def call(layer: nn.Module, hidden_states: Tensor, **options: Any) -> Any:
         return nn.Module.__call__(layer, hidden_states, **options)
@@ -88,7 +88,7 @@ def pass_layer_input_by_position() -> None:
 
 
 def default_to_the_tensor_group() -> None:
-    """A row-parallel linear names no group, and the warning about that ends a compiled graph."""
+    """Give a row-parallel linear its group without the warning, which ends a compiled graph."""
 
     def group_or_default(group: Any, is_expert: bool = False) -> Any:
         return parallel_state.get_tensor_model_parallel_group() if group is None else group
@@ -97,7 +97,7 @@ def default_to_the_tensor_group() -> None:
 
 
 def reconcile_tensor_parallelism(engine: Any, sharded: Iterable[nn.Parameter]) -> None:
-    """Tell DeepSpeed what it cannot see for itself.
+    """Make DeepSpeed's gradients and their norm right under tensor parallelism.
 
     First, mark the sharded parameters, or its gradient norm would count only one rank's shard.
     megatron-core marks only the weights that it initialises. Second, sum each replicated
@@ -136,7 +136,7 @@ def limit_gradient_norm(engine: Any, limit: Callable[[], float]) -> None:
 
 
 def _reduced_gradients(engine: Any) -> Iterator[tuple[nn.Parameter, Tensor]]:
-    """What the optimizer's step is about to read: this rank's part of each gradient, in float32."""
+    """Yield this rank's part of each float32 gradient, as the optimizer is about to read it."""
     zero = engine.optimizer
     if isinstance(zero, bf16_optimizer.BF16_Optimizer):
         groups, gradients = zero.bf16_groups, zero.fp32_groups_gradients
@@ -149,7 +149,7 @@ def _reduced_gradients(engine: Any) -> Iterator[tuple[nn.Parameter, Tensor]]:
 
 
 def groups_for_deepspeed() -> SimpleNamespace:
-    """DeepSpeed's `mpu`. Ring ranks hold the same weights, so to ZeRO they are data parallel."""
+    """Build DeepSpeed's `mpu`. Ring ranks hold the same weights, so they count as replicas."""
     groups = {
         "data": parallel_state.get_data_parallel_group(with_context_parallel=True),
         "model": parallel_state.get_model_parallel_group(),
@@ -164,7 +164,7 @@ def groups_for_deepspeed() -> SimpleNamespace:
 
 
 def create_optimizer_state(engine: Any, steps: int) -> None:
-    """An optimizer makes its state at its first step, too late to read a checkpoint into it.
+    """Make the optimizer's state before its first step, so that a checkpoint can be read into it.
 
     Each parameter group names its `states`.
     """
@@ -217,7 +217,7 @@ def spread_master_weights(engine: Any) -> None:
 
 
 def float32_gradient(parameter: Any) -> Tensor:
-    """Under ZeRO-1, the sum over a step's micro-batches, before it is reduced."""
+    """Return ZeRO-1's sum of a gradient over the step's micro-batches, before it is reduced."""
     return parameter.grad if parameter.dtype == torch.float32 else parameter._hp_grad
 
 

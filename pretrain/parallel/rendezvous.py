@@ -42,7 +42,7 @@ def master_address(folder: Path, patience: float) -> Iterator[None]:
 
 
 def _own_address() -> str:
-    """On the network that leads to srun, which every node is on. Failing that, the host's name."""
+    """Return this node's address on the network that leads to srun, or else the host's name."""
     srun = ipaddress.ip_address(os.environ.get("SLURM_LAUNCH_NODE_IPADDR", "127.0.0.1"))
     if srun.is_loopback:
         return socket.gethostname()

@@ -9,7 +9,7 @@ from pretrain.parallel import patches
 
 
 class TiedEmbedding:
-    """The first stage trains the table. The last has a copy, with no optimizer state."""
+    """Keeps the last stage's copy of the embedding equal to the first's, which is trained."""
 
     def __init__(self, weight: nn.Parameter, is_copy: bool) -> None:
         self.weight, self.is_copy = weight, is_copy

@@ -22,14 +22,14 @@ Value = TypeVar("Value")
 
 
 def collective_timeout(parallel: ParallelConfig) -> timedelta:
-    """Longer than the watchdog's, which can say where each rank stands."""
+    """Return the collectives' timeout. The watchdog's is shorter, since its report says more."""
     return timedelta(seconds=startup_timeout(parallel.timeout) + 60)
 
 
 def connect(
     parallel: ParallelConfig, rendezvous: str = "env://", shared: Path = Path()
 ) -> torch.device:
-    """Return this rank's device. The environment gives RANK, LOCAL_RANK and WORLD_SIZE.
+    """Join the other ranks, by RANK, LOCAL_RANK and WORLD_SIZE, and return this one's device.
 
     Under srun, the ranks find each other through `shared`, a folder that they all see.
     """
@@ -95,7 +95,7 @@ class Channel:
 
 
 class SharedError(UserError):
-    """Raised on every rank at once, so only rank 0 needs to print it."""
+    """A user's error that every rank raises at once, so that only rank 0 needs to print it."""
 
 
 def check_devices(channel: Channel, device: torch.device) -> None:

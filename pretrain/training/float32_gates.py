@@ -17,7 +17,7 @@ from pretrain.parallel import patches
 
 
 class Float32Gates:
-    """Build it before the engine, which rounds the parameters, and then call `set_masters`."""
+    """Float32 copies of the gates. Build it before the engine rounds them; then `set_masters`."""
 
     def __init__(self, model: Transformer) -> None:
         self._replicas = model.replicas

@@ -20,7 +20,7 @@ from .float32_gates import Float32Gates
 
 
 class ForwardBackward:
-    """Both methods return a result for each micro-batch on the last stage, and none elsewhere."""
+    """Trains or evaluates on micro-batches. Only the last stage gets results, one for each."""
 
     def __init__(self, model: Transformer, config: Config) -> None:
         self._gates = Float32Gates(model)
@@ -58,7 +58,7 @@ class ForwardBackward:
 
     @torch.no_grad()
     def evaluate(self, batches: list[MicroBatch], logits: bool = False) -> list[Tensor]:
-        """Each [cross-entropy, z-loss], or this rank's columns of the logits."""
+        """Return each batch's [cross-entropy, z-loss], or this rank's columns of its logits."""
         if self._config.parallel.pipeline > 1:
             return run_pipeline_schedule(self.model, self._config, batches, logits=logits)
         return [self.engine(*_model_inputs(x, self._config, None, logits))[-1] for x in batches]
@@ -78,7 +78,7 @@ def run_pipeline_schedule(
     weights: AuxiliaryWeights | None = None,
     logits: bool = False,
 ) -> list[Tensor]:
-    """By megatron-core's schedule, without DeepSpeed. With no `scale`, only forward."""
+    """Run batches by megatron-core's schedule, without DeepSpeed; with no `scale`, only forward."""
 
     def forward(remaining: Iterator[MicroBatch], model: Transformer) -> tuple[Tensor, Any]:
         outputs = model(*_model_inputs(next(remaining), config, weights, logits))

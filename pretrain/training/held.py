@@ -15,7 +15,7 @@ from .optimizer import OptimizerSpec
 def held_pieces(
     engine: Any, shards: list[tuple[nn.Parameter, list[Shard]]], optimizer: OptimizerSpec
 ) -> Iterator[tuple[Piece, Tensor]]:
-    """Each with a view of its values."""
+    """Yield each piece of weight or optimizer state that this rank holds, with a view of it."""
     for parameter, parts in shards:
         names = optimizer.states_of(is_hidden_matrix(parts[0]))
         if fragment := patches.own_fragment(engine, parameter, names):

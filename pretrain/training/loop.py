@@ -91,7 +91,7 @@ def _step(trainer: Trainer) -> dict[str, Any]:
 
 
 def _release_old_steps(config: Config) -> None:
-    """With a new checkpoint, the run needs neither the step it started from nor its older ones."""
+    """After a save, unpin the step that the run started from, and prune its older checkpoints."""
     for source in filter(None, (config.init_from, config.run_dir)):
         unpin(source, config.run_dir)
     prune(config.run_dir, config.checkpoint, protected_steps(config.run_dir))

@@ -14,10 +14,10 @@ MOMENTUM, _COEFFICIENTS, _ITERATIONS, _EPS = 0.95, (3.4445, -4.7750, 2.0315), 5,
 
 
 class Muon(torch.optim.AdamW):
-    """ZeRO hands it flat slices. Momentum works on those; only the updates are put together."""
+    """Muon on ZeRO's flat slices. Momentum stays in slices; only the updates are put together."""
 
     def hold(self, weights: Iterable[tuple[Piece, Tensor]], ranks: Any, dtype: torch.dtype) -> None:
-        """`weights` are views of those slices. `ranks` hold the rest of the same matrices."""
+        """Record this rank's pieces of the matrices, and the `ranks` that hold the rest of them."""
         self._weights, self._ranks, self._dtype = list(weights), ranks, dtype
         self._rounds: dict[Tensor, list[_Round]] = {}
 
@@ -55,7 +55,7 @@ class Muon(torch.optim.AdamW):
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
-    """Newton-Schulz, scaled to the size of an AdamW update, so that one learning rate serves both.
+    """Orthogonalise by Newton-Schulz, and scale to an AdamW update's size to share its rate.
 
     torch's Muon always rounds to bfloat16 here, which would make float32 layouts drift apart.
     """
@@ -69,7 +69,7 @@ def orthogonalised(matrix: Tensor) -> Tensor:
 
 
 class _Round(NamedTuple):
-    """Each rank gets one whole matrix, or none in the last round."""
+    """One exchange, in which each rank gets a whole matrix, or in the last perhaps none."""
 
     own: list[slice]  # of the flat slice, in the order of the ranks that they go to
     sizes: list[int]  # how many values go to each rank
@@ -78,7 +78,7 @@ class _Round(NamedTuple):
 
 
 def _rounds(flat: Tensor, weights: list[tuple[Piece, Tensor]], ranks: Any) -> list[_Round]:
-    """All of `ranks` call this."""
+    """Plan the exchanges that put each matrix together on one rank. All of `ranks` call this."""
     places = {}
     for piece, view in weights:
         start = (view.data_ptr() - flat.data_ptr()) // flat.itemsize

@@ -12,7 +12,7 @@ from .schedule import learning_rate
 
 
 def steering_lines(spec: RunSpec, record: RunRecord) -> Iterator[str]:
-    """`record` already has this start."""
+    """Yield lines on a rewind and on changed settings. `record` already has this start."""
     start, schedule = record.starts[-1], spec.schedule
     if start.rewind:
         folder = spec.config.run_dir / start.rewind.folder

@@ -20,7 +20,7 @@ _LOGITS_LIMIT, _ROUNDING_MARGIN = 1e-3, 5  # relative; the margin is in units of
 
 
 def changed_parent_warning(trainer: Trainer) -> str | None:
-    """All ranks call this. It takes two passes over one micro-batch, and two over the probe."""
+    """Return a warning if the model's logits are not its parent's. All ranks call this."""
     spec, parent = trainer.spec, trainer.spec.parent
     if parent is None:
         return None
@@ -53,7 +53,7 @@ def changed_parent_warning(trainer: Trainer) -> str | None:
 
 @contextlib.contextmanager
 def _parents_attention(trainer: Trainer, parent: Checkpoint) -> Iterator[None]:
-    """By hooks, since ZeRO-3 must not meet parameters that it does not know."""
+    """Give the layers the parent's attention, by hooks: ZeRO-3 must meet no unknown parameter."""
     sizes, group = parent.architecture, trainer.model.tensor_group
     custom = (
         trainer.spec.user_code.classes["encoding"] if "encoding" in sizes.user_classes else None

@@ -6,7 +6,7 @@ from pretrain.config.training import TrainConfig
 
 
 def learning_rate(train: TrainConfig, step: int) -> float:
-    """Steps count from 1. The warm-up ends at `lr`, and the last step has `final_lr` of that."""
+    """Return the learning rate of a step, from 1: `lr` after warm-up, `final_lr` of it at last."""
     warmup = train.steps_of_warmup
     if step <= warmup:
         return train.lr * step / warmup

@@ -22,7 +22,7 @@ def peak_flops(device: torch.device) -> float | None:
 def speed(
     spec: RunSpec, pairs: list[float], seconds: float, peak: float | None
 ) -> dict[str, float]:
-    """`mfu` and `model_tflops` count the whole causal triangle, as is usual; the rest do not."""
+    """Return a step's speed metrics. Only `mfu` and `model_tflops` count pruned pairs too."""
     sizes, train = spec.architecture, spec.config.train
     tokens = train.global_batch * train.seq_len
     triangle = sizes.heads * tokens * (train.seq_len + 1) / 2

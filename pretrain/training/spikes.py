@@ -11,7 +11,7 @@ MOST_IN_A_ROW = 10
 
 
 class SpikeGuard:
-    """Every rank has one, and gives it the same norms. Checkpoints keep `norms` and `in_a_row`."""
+    """Finds spikes in the gradient norm, alike on each rank. Checkpoints keep its recent norms."""
 
     def __init__(self, train: TrainConfig, norms: Iterable[float] = (), in_a_row: int = 0) -> None:
         self._sigmas, self._fewest = train.spike_sigmas, train.spike_window // 2
@@ -26,7 +26,7 @@ class SpikeGuard:
         return mean + self._sigmas * math.sqrt(variance)
 
     def record(self, norm: float) -> bool:
-        """Return whether the step was a spike. One is left out, or it would hide the next."""
+        """Return whether `norm` is a spike, and keep it if not: a kept one would hide the next."""
         if not math.isfinite(norm):
             return False
         if norm <= self.limit():

@@ -28,7 +28,7 @@ _PROBE_TOKENS, _PROBE_IDS = 64, 256
 
 
 def take_snapshot(trainer: Trainer) -> Snapshot:
-    """All ranks call this."""
+    """Copy this rank's share of a checkpoint to the CPU. All ranks call this."""
     spec, config = trainer.spec, trainer.spec.config
     every = config.checkpoint.milestone_every
     metadata = dataclasses.replace(
@@ -45,7 +45,7 @@ def take_snapshot(trainer: Trainer) -> Snapshot:
 
 
 def restore(trainer: Trainer, channel: Channel) -> None:
-    """From the run's newest sound checkpoint, or else from `init_from`. All ranks call this."""
+    """Load the run's newest sound checkpoint, or else `init_from`. All ranks call this."""
     spec = trainer.spec
     if spec.resume and spec.rewinds:  # if that one is damaged, no other will do
         with channel.sharing_errors():
@@ -64,7 +64,7 @@ def restore(trainer: Trainer, channel: Channel) -> None:
 
 @torch.no_grad()
 def _load(trainer: Trainer, checkpoint: Checkpoint, with_optimizer: bool) -> None:
-    """What the checkpoint lacks, such as a gate that has been added, keeps its first value."""
+    """Read a checkpoint into the trainer. What it lacks, such as a new gate, stays as it is."""
     if with_optimizer and checkpoint.optimizer_states() != trainer.optimizer.all_states:
         raise UserError(
             f"{checkpoint.path} holds the state of another optimizer; to keep only its weights, "
@@ -80,7 +80,7 @@ def _load(trainer: Trainer, checkpoint: Checkpoint, with_optimizer: bool) -> Non
 
 
 def copy_pieces(trainer: Trainer) -> list[tuple[Piece, Tensor]]:
-    """Copies on the CPU, such that all ranks together have each value once."""
+    """Copy this rank's pieces to the CPU, such that all ranks together have each value once."""
     replicated = set()
     if trainer.spec.config.parallel.zero_stage < 3:
         replicated = {part for x, parts in trainer.shards if not x.requires_grad for part in parts}
@@ -101,7 +101,7 @@ def copy_pieces(trainer: Trainer) -> list[tuple[Piece, Tensor]]:
 
 
 def probe(trainer: Trainer) -> Probe:
-    """All ranks call this, and all get the result."""
+    """Compute the logits of a fixed sequence, to check exports against. All ranks call this."""
     parallel, vocab_size = trainer.spec.config.parallel, trainer.spec.architecture.vocab_size
     multiple = 2 * parallel.context * parallel.tensor
     length, generator = math.ceil(_PROBE_TOKENS / multiple) * multiple, torch.Generator()

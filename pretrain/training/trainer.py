@@ -96,7 +96,7 @@ class Trainer:
         return self.spec.config.train.reach_penalty * has_begun
 
     def validation_losses(self) -> dict[str, float]:
-        """Each source's, and their mean by the sources' weights."""
+        """Return each source's validation loss, and their mean by the sources' weights."""
         losses = {name: self.mean_loss(batches) for name, batches in self.loader.validation()}
         metrics = {}
         if weights := {x.name: x.weight for x in self.spec.mix.sources if x.name in losses}:
@@ -107,7 +107,7 @@ class Trainer:
         return metrics
 
     def mean_loss(self, batches: list[MicroBatch]) -> float:
-        """Over all ranks' counted tokens, without training on them."""
+        """Return the mean loss over all ranks' counted tokens, without training on them."""
         counted = torch.stack([(batch.targets != IGNORED).sum() for batch in batches]).sum()
         dist.all_reduce(counted, group=self.replicas)
         own = self._own_loss(self.forward_backward.evaluate(batches))
