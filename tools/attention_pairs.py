@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from decay_attention import choose_backend, zigzag_split
-from decay_attention.arguments import Inputs, causal_block, cutoff_of, scale_of, with_clock
+from decay_attention.arguments import Inputs, causal_block, pruned, scale_of, with_clock
 from decay_attention.backends import load_backend
 from decay_attention.block import Block, cut
 from decay_attention.context.zigzag import hop_tokens
@@ -28,9 +28,7 @@ def scheduled_pairs(tensors: dict[str, Tensor], tolerance: float, ring: int = 1)
     tuning = table()[entry_name(90, q.shape[-1], gates)]
     backend = load_backend(choose_backend(q, decay=True))  # it gives the floors
     shards = [
-        causal_block(
-            _shard(inputs, rank, ring), scale_of(q, None), cutoff_of(q.shape[2], tolerance)
-        )
+        pruned(causal_block(_shard(inputs, rank, ring), scale_of(q, None)), tolerance, ring)
         for rank in range(ring)
     ]
     for rank in range(ring):

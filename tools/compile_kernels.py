@@ -63,6 +63,7 @@ class Usage(NamedTuple):
     tensor_memory_columns: int
     tensor_cores: str  # the matrix instructions in the machine code
     instructions: float  # a score, in the leanest inner loop, outside the matrix products
+    undecayed: float  # the same for tiles whose rates are all 0, if they have a loop of their own
     serialised: bool  # ptxas, short of registers, made sm_90's asynchronous products wait
     recompiled: bool  # for one of the other lengths
 
@@ -143,8 +144,8 @@ def _dump(kernel: Any, option: str) -> str:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def _inner_loop(code: str) -> list[str]:
-    """The instructions of the shortest loop that holds a matrix product and a softmax."""
+def _loops(code: str) -> list[list[str]]:
+    """The instructions of each loop that holds a matrix product and a softmax, shortest first."""
     listing = re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]*);", code)
     line_at = {int(address, 16): line for line, (address, _) in enumerate(listing)}
     loops = []
@@ -153,15 +154,20 @@ def _inner_loop(code: str) -> list[str]:
             body = [text for _, text in listing[line_at[int(jump[1], 16)] : line + 1]]
             if any("MUFU.EX2" in x for x in body) and any("MMA" in x for x in body):
                 loops.append(body)
-    return min(loops, key=len, default=[])
+    return sorted(loops, key=len)
 
 
 def usage_of(name: str, kernel: Any, options: dict[str, Any], recompiled: bool = False) -> Usage:
     resources = dict(re.findall(r"(\w+):(\d+)", _dump(kernel, "--dump-resource-usage")))
     code = _dump(kernel, "--dump-sass") if "ADD" in options else ""
-    loop = _inner_loop(code)
-    products, waits = (sum(x in line for line in loop) for x in ("MMA", "WARPGROUP.DEPBAR"))
-    scores = options["OWN"] * options["OTHER"] / (32 * options["num_warps"]) if loop else 1
+    loops = _loops(code)
+    products, waits = (
+        [sum(x in line for line in loop) for loop in loops] for x in ("MMA", "WARPGROUP.DEPBAR")
+    )
+    scores = options["OWN"] * options["OTHER"] / (32 * options["num_warps"]) if loops else 1
+    counts = [round((len(x) - n) / scores, 1) for x, n in zip(loops, products, strict=True)]
+    has_lean_loop = options.get("DECAY") and not (options["EXPOSED"] or options["SPLIT_CLOCK"])
+    undecayed = counts.pop(0) if counts and has_lean_loop else 0.0
     return Usage(
         kernel=name,
         registers=int(resources["REG"]),
@@ -169,8 +175,9 @@ def usage_of(name: str, kernel: Any, options: dict[str, Any], recompiled: bool =
         shared_bytes=kernel.metadata.shared,
         tensor_memory_columns=getattr(kernel.metadata, "tmem_size", None) or 0,
         tensor_cores="+".join(sorted(set(re.findall(r"\b(?:HMMA|HGMMA|UTCHMMA)\b", code)))),
-        instructions=round((len(loop) - products) / scores, 1),
-        serialised=waits >= products > 0,
+        instructions=counts[0] if counts else 0.0,
+        undecayed=undecayed,
+        serialised=any(x >= n > 0 for x, n in zip(waits[:2], products, strict=False)),
         recompiled=recompiled,
     )
 
@@ -216,7 +223,8 @@ def _line(case: Case, usage: Usage, found: list[str]) -> str:
         f"{case.block:6} {usage.kernel:15} {usage.registers:3} registers "
         f"{usage.spilled_bytes:4} B spilled "
         f"{usage.shared_bytes / 1024:4.0f}/{SHARED_KB[case.architecture]} KB shared  "
-        f"{usage.tensor_cores:7} {usage.instructions or '':4} {'; '.join(found) or 'ok'}"
+        f"{usage.tensor_cores:7} {usage.instructions or '':4} {usage.undecayed or '':4} "
+        f"{'; '.join(found) or 'ok'}"
     )
 
 

@@ -118,7 +118,7 @@ def cutoff_of(length: int, tolerance: float) -> float:
 def causal_block(
     inputs: Inputs,
     scale: float,
-    cutoff: float,
+    cutoff: float = math.inf,
     window: int | None = None,
     positions: Callable[[Inputs], Tensor] = positions_of,
 ) -> Block:
@@ -131,6 +131,14 @@ def causal_block(
     of_queries = [None if x is None else x[..., cached:] for x in (clock, doc_ids, position)]
     keys = Keys(k, v, exposure, clock, doc_ids, key_mask, position)
     return Block(Queries(q, rate, *of_queries), keys, True, scale, cutoff, window)
+
+
+def pruned(block: Block, tolerance: float, ranks: int = 1) -> Block:
+    """Set a block's cutoffs, so that a row loses at most `tolerance` in `ranks` such blocks."""
+    keys = block.keys
+    is_geometric = keys.exposure is None and not is_learned(keys.clock)
+    tail = cutoff_of(ranks, tolerance) if is_geometric else math.inf
+    return block._replace(cutoff=cutoff_of(keys.k.shape[2] * ranks, tolerance), tail=tail)
 
 
 def _is_autocasting(device: torch.device) -> bool:

@@ -51,6 +51,7 @@ class Block(NamedTuple):
     window: int | None = None  # a key is seen if position_i − position_j < window
     segments: Segments | None = None
     chunks: Chunks | None = None  # in a ring, whose blocks have gaps
+    tail: float = math.inf  # ln(a row's blocks / tolerance), if the bias is rate · distance alone
 
 
 class Partial(NamedTuple):
@@ -203,14 +204,25 @@ def key_norms(k: Tensor, mask: Tensor | None) -> Tensor:
     return norms(k) if mask is None else norms(k).masked_fill(~mask[:, None], 0)
 
 
-def reach(ceiling: Tensor, floor: Tensor, rate: Tensor, cutoff: float) -> Tensor:
-    """The exposure · (clock_i − clock_j) beyond which a key weighs under tolerance / n.
+def cutoffs(block: Block, rate: Tensor) -> Tensor | float:
+    """How far below its row's log-sum-exp a logit must lie for its key to be dropped.
 
-    `ceiling` bounds scale · q·k from above and `floor` the row's log-sum-exp from below; the proof
-    is in docs/attention.md. A NaN anywhere prunes nothing.
+    Where the weights of the far keys are under a geometric series, those count as 1 + 1 / rate
+    keys and not as n. All of a block must then use one ceiling. docs/attention.md has the proof.
     """
-    # abs: a rate of −0.0 must give +inf.
-    return ((ceiling - floor + cutoff) / rate.abs()).nan_to_num(math.inf, math.inf, -math.inf)
+    if block.tail == math.inf:
+        return block.cutoff
+    return rate.abs().reciprocal().log1p().add(block.tail).clamp(max=block.cutoff)
+
+
+def reach(block: Block, ceiling: Tensor, floor: Tensor, rate: Tensor) -> Tensor:
+    """The exposure · (clock_i − clock_j) beyond which all keys together weigh under the tolerance.
+
+    `ceiling` bounds scale · q·k from above, and `floor` the row's log-sum-exp from below. A NaN
+    anywhere prunes nothing.
+    """
+    found = (ceiling - floor + cutoffs(block, rate)) / rate.abs()  # −0.0 must give +inf
+    return found.nan_to_num(math.inf, math.inf, -math.inf)
 
 
 def block_reach(block: Block, floor: Tensor, longest_key: Tensor | None = None) -> Tensor:
@@ -221,4 +233,4 @@ def block_reach(block: Block, floor: Tensor, longest_key: Tensor | None = None) 
     if longest_key is None:
         longest_key = key_norms(block.keys.k, block.keys.mask).amax(-1, keepdim=True)
     ceiling = abs(block.scale) * norms(q) * for_heads(longest_key, q.shape[1])
-    return reach(ceiling, floor, rate, block.cutoff)
+    return reach(block, ceiling, floor, rate)

@@ -15,7 +15,7 @@ from .arguments import (
     check_signs,
     checked,
     checked_window,
-    cutoff_of,
+    pruned,
     scale_of,
     with_clock,
     without_autocast,
@@ -106,7 +106,7 @@ def _step(
         exposure, clock = (x if x is None else x[:, :, :n] for x in (exposure, clock))
         key_mask = None if key_mask is None else key_mask[:, :n]
     inputs = with_clock(Inputs(q, k, v, rate, exposure, clock, None, key_mask))
-    block = causal_block(inputs, scale, cutoff_of(k.shape[2], tolerance), window)
+    block = pruned(causal_block(inputs, scale, window=window), tolerance)
     if length is not None:
         block = _filled(block, length)
     with without_autocast(q.device):

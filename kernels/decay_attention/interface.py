@@ -1,6 +1,5 @@
 """`attention` on one device: check a call, choose its backend, and run the operator."""
 
-import math
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
@@ -16,6 +15,7 @@ from .arguments import (
     checked,
     checked_window,
     cutoff_of,
+    pruned,
     scale_of,
     with_clock,
     without_autocast,
@@ -132,7 +132,7 @@ def refuse_tangents(inputs: Inputs) -> None:
 def unpruned_block(inputs: Inputs, window: int | None, scale: float | None) -> Block:
     """Check the values, as the operator would, and make a block in which no key fades."""
     check_values(inputs)
-    return causal_block(with_clock(inputs), scale_of(inputs.q, scale), math.inf, window)
+    return causal_block(with_clock(inputs), scale_of(inputs.q, scale), window=window)
 
 
 @torch.no_grad()
@@ -145,8 +145,9 @@ def stats_of(
     longest_key: Tensor | None = None,
 ) -> Stats:
     """Make a call's `Stats`. A sequence that is split over `ranks` needs its `longest_key`."""
-    cutoff = cutoff_of(inputs.k.shape[2] * ranks, tolerance)
-    block = causal_block(inputs, scale_of(inputs.q, scale), cutoff)
+    block = pruned(causal_block(inputs, scale_of(inputs.q, scale)), tolerance)
+    # With one ceiling for all ranks, there is a single tail.
+    block = block._replace(cutoff=cutoff_of(inputs.k.shape[2] * ranks, tolerance))
     return Stats(result.lse, block_reach(block, result.lse, longest_key), result.pairs)
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .block import Block, cut, norms, working_dtype
+from .block import Block, cut, cutoffs, norms, working_dtype
 from .cpu.tiles import fused_forward
 
 NEAR = 1024  # keys that every head reads
@@ -95,7 +95,7 @@ def _starts(
     assert row.rate is not None and row.clock is not None and row.now is not None
     longest_key, least_exposure = bounds[:, :, None, None].unbind(-1)
     ceiling = norms(row.q)[..., None] * longest_key * abs(block.scale)
-    least_bias = floor[..., None] - ceiling - block.cutoff
+    least_bias = floor[..., None] - ceiling - cutoffs(block, row.rate)
     # A grain's last key is its nearest, so no key of the grain has a greater bias than this.
     most_bias = row.rate * least_exposure * (row.clock[..., GRAIN - 1 : split : GRAIN] - row.now)
     faded = (most_bias < least_bias).all(2).sum(-1)

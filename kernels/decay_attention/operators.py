@@ -14,8 +14,8 @@ from .arguments import (
     Inputs,
     causal_block,
     check_values,
-    cutoff_of,
     positions_of,
+    pruned,
     scale_of,
     with_clock,
     without_autocast,
@@ -140,8 +140,9 @@ def _work(
     if ring is not None:
         worker = split = SPLIT_METHODS[method](worker, ring, documents)
         positions, ranks = split.positions, split.group.size()
-    inputs, cutoff = with_clock(inputs, positions), cutoff_of(inputs.k.shape[2] * ranks, tolerance)
-    block = causal_block(inputs, scale_of(inputs.q, scale), cutoff, window, positions)
+    inputs, scale = with_clock(inputs, positions), scale_of(inputs.q, scale)
+    block = causal_block(inputs, scale, window=window, positions=positions)
+    block = pruned(block, tolerance, ranks)
     return worker, block._replace(segments=documents[0]) if documents and ranks == 1 else block
 
 

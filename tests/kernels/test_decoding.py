@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from decay_attention import decoding_step, key_bounds, one_query
 from tests.kernels.cases import DECAYS, FAST, WINDOWS, assert_matches, exact, make_inputs
+from tests.kernels.test_pruning import staircase
 
 pytestmark = pytest.mark.quick
 
@@ -95,9 +96,19 @@ def test_the_keys_left_unread_hold_less_than_the_tolerance(backend, decay, toler
         inputs["exposure"][0, 0, 3] = 0.01
     found = step(inputs, backend=backend, tolerance=tolerance)
     unread = found.out[:, :, 0] == 0
-    assert weights_of(inputs).where(unread, 0).amax() < tolerance / n
+    left = weights_of(inputs).where(unread, 0)
+    assert left.sum(-1).amax() < tolerance and (decay == "alibi" or left.amax() < tolerance / n)
     assert (found.keys_read < n / 2).all()
     assert (unread.sum(-1).view(1, 2, 2) >= n - found.keys_read[..., None]).all()
+
+
+@pytest.mark.usefixtures("small_grain")
+@pytest.mark.parametrize("backend", FAST)
+def test_a_geometric_tail_at_the_bound_is_left_unread_and_within_tolerance(backend):
+    inputs = staircase(513, [0, 256], 0.05, 0.01)
+    inputs |= {name: inputs[name][:, :, -1:] for name in ("q", "rate")}
+    found = step(inputs, backend=backend, tolerance=0.01)
+    assert found.keys_read == 257 and 0.007 < weights_of(inputs)[..., :256].sum() <= 0.01
 
 
 @pytest.mark.usefixtures("small_grain")

@@ -1,5 +1,6 @@
 """Pruning against float64, on inputs chosen to break its bound."""
 
+import itertools
 import math
 from unittest import mock
 
@@ -163,6 +164,58 @@ def test_dropped_mass_is_within_tolerance_where_the_bound_is_tight(backend, tole
     inputs["rate"][0, :, 0] = math.log(n / tolerance) + torch.tensor([0.01, -0.1, -1])
     dropped = dropped_mass(inputs, backend=backend, tolerance=tolerance)
     assert tolerance / 2 < dropped.max() <= tolerance
+
+
+def staircase(n, edges, rate, tolerance):
+    """The last query's own key has all the mass. The keys between two `edges` are as long as each
+    other and parallel to it, and the nearest of them lies just beyond the geometric reach."""
+    inputs = make_inputs(n, heads=1, decay="alibi")
+    inputs["q"].zero_()[..., -1, 0] = 4
+    inputs["k"].zero_()
+    inputs["rate"].fill_(rate)
+    for first, stop in itertools.pairwise(edges):
+        logit = rate * (n - stop) - math.log((1 + 1 / rate) / tolerance) - 0.01
+        inputs["k"][0, 0, first:stop, 0] = 5 + logit
+    inputs["k"][0, 0, -1, 0] = 5
+    return inputs
+
+
+@pytest.mark.parametrize("backend", FAST)
+@pytest.mark.parametrize("rate", [0.05, 0.5])
+def test_a_geometric_tail_at_the_bound_is_dropped_and_within_tolerance(backend, rate):
+    inputs = staircase(513, [0, 256], rate, 0.01)
+    inputs |= {name: inputs[name][:, :, -1:] for name in ("q", "rate")}
+    assert 0.007 < dropped_mass(inputs, backend=backend, tolerance=0.01).max() <= 0.01
+
+
+def test_each_rectangle_of_a_row_drops_no_tail_of_its_own():
+    inputs = staircase(2048, [0, 1024, 1536, 1792], 0.05, 0.01)
+    assert 0 < dropped_mass(inputs, backend="cpu", tolerance=0.01)[0, 0, -1] <= 0.01
+
+
+def dropped_in_a_ring():
+    inputs = staircase(768, [0, 128, 256, 512], 0.05, 0.01)
+    inputs["k"][0, 0, :128] = 0  # the rank's own early chunk; the others come with two hops
+    whole = stats_of({name: x.double() for name, x in inputs.items()}, backend="reference").lse
+    found = stats_of(shard(inputs), ring_attention, backend="cpu", tolerance=0.01).lse
+    return -(found - shard({"lse": whole})["lse"]).expm1().min().item()
+
+
+def test_the_hops_of_a_ring_share_the_tolerance():
+    assert 0 < max(on_ranks(3, dropped_in_a_ring)) <= 0.01
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 2e-5), (torch.bfloat16, 2e-2)])
+def test_tritons_loops_for_a_rate_of_0_match_float64(monkeypatch, dtype, limit):
+    """Most queries are off, and some of those retrieve a far key, which is hard on d_rate."""
+    group_short_blocks(monkeypatch)
+    inputs = decaying(520, heads=2, sinks=True, dtype=dtype)
+    inputs["rate"][..., torch.arange(520) % 4 > 0] = 0
+    inputs["q"][0, :, 501:504] = 2 * inputs["k"][0, 0, 1]
+    found = run(inputs, backend="triton")
+    assert_matches(found, exact(inputs), limit)
+    monkeypatch.setattr(triton_schedule, "_counts_tokens", lambda _: False)
+    assert not torch.equal(found["rate"], run(inputs, backend="triton")["rate"])  # other loops
 
 
 @pytest.mark.parametrize("seed", range(4))

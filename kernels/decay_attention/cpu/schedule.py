@@ -81,6 +81,7 @@ def _needs(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield each class of keys, least faded first and filled with −1, and each row's need of it."""
     rows, columns, pivot, idle, _ = rectangles
+    assert pivot is not None
     idle = torch.zeros_like(rows, dtype=torch.bool) if idle is None else idle
     live = torch.ones_like(columns, dtype=torch.bool)
     if tables.key_mask is not None:
@@ -99,9 +100,12 @@ def _needs(
         return
 
     lead, lag = lead_and_lag(decay, rectangles)
-    longest_key = take(decay.key_norm, columns).masked_fill_(~live, 0).amax(1, keepdim=True)
+    if block.tail < math.inf:  # each ceiling would bring a geometric tail of its own
+        longest_key = decay.key_norm.view(-1, tables.n).amax(1)[pivot // tables.n]
+    else:
+        longest_key = take(decay.key_norm, columns).masked_fill_(~live, 0).amax(1, keepdim=True)
     ceiling = take(decay.query_norm, rows) * longest_key
-    row_reach = reach(ceiling, take(floor, rows), take(decay.rate, rows), block.cutoff)
+    row_reach = reach(block, ceiling, take(floor, rows), take(decay.rate, rows))
     exposure = take(decay.exposure, columns)
     # Finite, so that it sorts before the keys that are left out.
     faded = (lag if exposure is None else exposure * lag).nan_to_num_(0)

@@ -38,7 +38,7 @@ class _Tables:
     def __init__(self, block: Block, part: _Part) -> None:
         queries, keys, batch = block.queries, block.keys, part.queries[0]
         self.heads, self.n = queries.q[part.queries].shape[1:3]
-        self.dtype, self.cutoff = working_dtype(queries.q), block.cutoff
+        self.dtype, self.block = working_dtype(queries.q), block
         self.q = self.table(queries.q, part.queries).to(self.dtype) * block.scale
         self.k, self.v = (self.table(x, part.keys).to(self.dtype) for x in (keys.k, keys.v))
         self.rate = self.table(queries.rate, part.queries)
@@ -187,7 +187,7 @@ def _reach_on_the_clock(tables: _Tables, floor: Tensor) -> Tensor:
         lengths.masked_fill_(~tables.mask, 0)
     if tables.exposure is not None:
         rate = rate * tables.exposure.amin(1, keepdim=True)
-    return reach(norms(tables.q) * lengths.amax(1, keepdim=True), floor, rate, tables.cutoff)
+    return reach(tables.block, norms(tables.q) * lengths.amax(1, keepdim=True), floor, rate)
 
 
 def _strips(tables: _Tables, spans: list[slice]) -> Iterator[Dense]:

@@ -113,6 +113,7 @@ def _launch(
         length=other.streamed[0].shape[2],
         group=schedule.group,
         classes=other.order.classes,
+        undecayed=schedule.undecayed,
         D=schedule.d,
         OWN=launch.own,
         OTHER=launch.other,

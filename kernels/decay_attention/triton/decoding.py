@@ -16,12 +16,20 @@ from torch import Tensor
 from ..block import Block
 from ..one_query import Step, merged, visible
 from .backend import on_device, readable
-from .tables import load_scalars, load_vectors, padded, scalars, scalars_at, vectors
+from .tables import (
+    NO_PEAK,
+    load_scalars,
+    load_vectors,
+    padded,
+    row_cutoffs,
+    scalars,
+    scalars_at,
+    vectors,
+)
 
 _TILE_BYTES = 1 << 14  # of k
 _PROGRAMS = 1024  # several for each multiprocessor
 _MOST_PARTS = 128
-_NO_PEAK = tl.constexpr(-3e38)  # finite, so that a row with no key yet has no NaN
 
 
 def one_query_attention(block: Block, bounds: Tensor | None, length: Tensor | None) -> Step:
@@ -38,7 +46,7 @@ def one_query_attention(block: Block, bounds: Tensor | None, length: Tensor | No
     with on_device(q):
         decoding_kernel[parts, kv_heads, batch](
             *map(vectors, (q, k, v)), *map(scalars, gates), length, outs, lses, read,
-            n, block.scale, block.cutoff, GROUP=heads // kv_heads, D=d, TILE=tile,
+            n, block.scale, block.cutoff, block.tail, GROUP=heads // kv_heads, D=d, TILE=tile,
         )  # fmt: skip
     out, lse = merged(outs, lses)
     return Step(out.to(queries.q.dtype)[:, :, None], lse[..., None], read.sum(1))
@@ -47,7 +55,8 @@ def one_query_attention(block: Block, bounds: Tensor | None, length: Tensor | No
 @triton.jit(do_not_specialize=["n"])
 def decoding_kernel(
     Q, K, V, Rate, Now, Clock, Exposure, Visible, Bounds, Length,
-    Outs, Lses, Read, n, scale, cutoff, GROUP: tl.constexpr, D: tl.constexpr, TILE: tl.constexpr,
+    Outs, Lses, Read, n, scale, cutoff, tail,
+    GROUP: tl.constexpr, D: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     part, parts = tl.program_id(0), tl.num_programs(0)
     head, batch = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
@@ -68,10 +77,10 @@ def decoding_kernel(
         floor = scale * tl.sum(wide * own.to(tl.float32), 1)
         if Visible is not None:
             floor = tl.where(tl.load(scalars_at(Visible, batch, head, last)), floor, float("-inf"))
-        least_bias = floor - ceiling - cutoff
+        least_bias = floor - ceiling - row_cutoffs(rate, cutoff, tail)
         least_exposure = tl.load(scalars_at(Bounds, batch, head, 1))
 
-    peak = tl.full([padded(GROUP)], _NO_PEAK, tl.float32)
+    peak = tl.full([padded(GROUP)], NO_PEAK, tl.float32)
     total = tl.zeros([padded(GROUP)], tl.float32)
     out = tl.zeros([padded(GROUP), padded(D)], tl.float32)
     read = tl.zeros([TILE], tl.int32)

@@ -25,6 +25,7 @@ from .tables import (
     LN_2,
     LOG2_E,
     LSE,
+    NO_PEAK,
     QUERY_SCALARS,
     SHOWN,
     STOP,
@@ -38,18 +39,31 @@ from .tables import (
     store_vectors,
 )
 
-_NO_PEAK = tl.constexpr(-3e38)  # finite, so that a row with no key yet has no NaN
-# The forward pass's loops: edge tiles, then inner tiles in one of two ways.
-_EDGES, _INNER, _INNER_BOUNDED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+# The forward pass's loops. Edge tiles need a mask, and inner ones do not. Those get a leaner loop
+# if the peak may stay as it is, and a leaner one still if all their queries have a rate of 0.
+_EDGES, _INNER, _BOUNDED, _UNDECAYED = map(tl.constexpr, range(4))
+# The keys' backward loops: 0 for inner tiles, then edge tiles, and inner ones with a rate of 0.
+_BACK_EDGES, _BACK_UNDECAYED = tl.constexpr(1), tl.constexpr(2)
 
 # Never specialised, so that a new length compiles nothing.
-_jit = triton.jit(do_not_specialize=["length", "group", "classes"])
+_jit = triton.jit(do_not_specialize=["length", "group", "classes", "undecayed"])
 
 
 @triton.constexpr_function
 def _headroom(dtype):
     """How far, in base 2, a weight may exceed 1 with no overflow in `dtype` or in its sums."""
     return 15 if dtype == tl.float16 else 60
+
+
+@triton.constexpr_function
+def _undecayed_loops(decay, exposed, split_clock):
+    """1 if a kernel has the loop for a rate of 0, which needs a bias of rate · distance, or 0."""
+    return int(decay and not exposed and not split_clock)
+
+
+@triton.jit
+def _all_zero(rate):
+    return tl.max(tl.where(rate == 0, 0, 1)) == 0
 
 
 @triton.jit
@@ -128,7 +142,7 @@ def _dot(a, b, total=None):
 def forward_kernel(
     Q, K, V, Out, Lse, Distance,
     Indices, Scalars, slots, KeyIndices, KeyScalars, key_slots, Runs, Pairs,
-    scale, length, group, classes,
+    scale, length, group, classes, undecayed,
     D: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr, DECAY: tl.constexpr,
     EXPOSED: tl.constexpr, SPLIT_CLOCK: tl.constexpr, TMA: tl.constexpr, ADD: tl.constexpr,
 ):  # fmt: skip
@@ -150,18 +164,21 @@ def forward_kernel(
 
     # The softmax so far is out / total, with weights exp2(logit − peak).
     out = tl.zeros([OWN, padded(D)], tl.float32)
-    peak = tl.where(token >= 0, _NO_PEAK, 0.0)  # an unused slot's logits are 0
+    peak = tl.where(token >= 0, NO_PEAK, 0.0)  # an unused slot's logits are 0
     total, total_distance = tl.zeros([OWN], tl.float32), tl.zeros([OWN], tl.float32)
     if ADD:
         peak = tl.maximum(peak, load_scalars(Lse, batch, head, token, 0.0) * LOG2_E)
 
-    for LOOP in tl.static_range(3):
+    for LOOP in tl.static_range(3 + _undecayed_loops(DECAY, EXPOSED, SPLIT_CLOCK)):
         if LOOP == _INNER:
             # If no logit can pass the peak by much, the peak may stay where the edges left it.
             # That spares each tile its maximum, and the rescaling of the output.
             excess = field(Scalars, CEILING, slots, own) - peak
             bounded = tl.max(tl.where(excess <= _headroom(q.dtype), 0, 1)) == 0
-        taken = True if LOOP == _EDGES else bounded == (LOOP == _INNER_BOUNDED)
+            inner = tl.where(bounded, _BOUNDED, _INNER)
+            if _undecayed_loops(DECAY, EXPOSED, SPLIT_CLOCK):
+                inner = tl.where(bounded & (undecayed >= 0) & _all_zero(rate), _UNDECAYED, inner)
+        taken = True if LOOP == _EDGES else inner == LOOP
         for key_class in range(tl.where(taken, classes, 0)):
             bounds = Runs + (run * classes + key_class) * 4
             begin, tiles, gap_start, gap = _run(bounds, LOOP == _EDGES)
@@ -170,16 +187,16 @@ def forward_kernel(
                 others = start + tl.arange(0, OTHER)
                 k = _stream(K, batch, kv_head, start, length, OTHER, D, LOOP == _EDGES, TMA)
                 logits = _dot(q, tl.trans(k)) * (scale * LOG2_E)
-                if LOOP == _INNER_BOUNDED:
+                if LOOP >= _BOUNDED:
                     logits -= peak[:, None]
-                if DECAY:
+                if DECAY and LOOP != _UNDECAYED:
                     distance = _since(clock, rest, KeyScalars, key_slots, others, SPLIT_CLOCK)
                     if EXPOSED:
                         distance *= field(KeyScalars, GATE, key_slots, others)[None, :]
                     logits -= rate[:, None] * distance
                 if LOOP == _EDGES:
                     logits = _hide(logits, first, count, KeyIndices, key_slots, others)
-                if LOOP != _INNER_BOUNDED:
+                if LOOP < _BOUNDED:
                     new_peak = tl.maximum(peak, tl.max(logits, 1))
                     shrink, peak = tl.exp2(peak - new_peak), new_peak
                     logits -= peak[:, None]
@@ -187,8 +204,14 @@ def forward_kernel(
                     total, total_distance = total * shrink, total_distance * shrink
 
                 weights = tl.exp2(logits)
-                total += tl.sum(weights, 1)
-                if DECAY:
+                weight = tl.sum(weights, 1)
+                total += weight
+                if LOOP == _UNDECAYED:
+                    # The mean distance only centres the rate's gradient, so it may be half a
+                    # tile off: all of these keys count as the middle one.
+                    middle = field(KeyScalars, CLOCK, key_slots, start + OTHER // 2)
+                    total_distance += weight * (clock - middle)
+                elif DECAY:
                     total_distance += tl.sum(weights * distance, 1)
                 v = _stream(V, batch, kv_head, start, length, OTHER, D, LOOP == _EDGES, TMA)
                 out = _dot(weights.to(v.dtype), v, out)
@@ -214,7 +237,7 @@ def forward_kernel(
 def query_backward_kernel(
     Q, DOut, K, V, DQ, DRate, DClock,
     Indices, Scalars, slots, KeyIndices, KeyScalars, key_slots, Runs, Pairs,
-    scale, length, group, classes,
+    scale, length, group, classes, undecayed,
     D: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr, DECAY: tl.constexpr,
     EXPOSED: tl.constexpr, SPLIT_CLOCK: tl.constexpr, TMA: tl.constexpr, ADD: tl.constexpr,
 ):  # fmt: skip
@@ -244,10 +267,27 @@ def query_backward_kernel(
 
     dq = tl.zeros([OWN, padded(D)], tl.float32)
     d_rate, d_clock = tl.zeros([OWN], tl.float32), tl.zeros([OWN], tl.float32)
+    if _undecayed_loops(DECAY, EXPOSED, SPLIT_CLOCK):
+        # With no exposure the keys are one class. Its inner tiles come first, if all rates are 0.
+        begin, tiles, _, _ = _run(Runs + run * 4, False)
+        done = tl.where((undecayed >= 0) & _all_zero(rate), tiles, 0)
+        for step in range(done):
+            start = _start(begin + step, 0, 0, OTHER, False)
+            k = _stream(K, batch, kv_head, start, length, OTHER, D, False, TMA)
+            v = _stream(V, batch, kv_head, start, length, OTHER, D, False, TMA)
+            logits = _dot(q, tl.trans(k)) * (scale * LOG2_E) - lse[:, None]
+            d_logits = tl.exp2(logits) * (_dot(d_out, tl.trans(v)) - delta[:, None])
+            dq = _dot(d_logits.to(k.dtype), k, dq)
+            # The clock counts tokens here, so the first key's gives the others'.
+            to_first = clock - field(KeyScalars, CLOCK, key_slots, start)
+            distance = to_first[:, None] - tl.arange(0, OTHER).to(tl.float32)[None, :]
+            d_rate -= tl.sum(d_logits * distance, 1)
+    else:
+        done = 0
     for key_class in range(classes):
         for EDGE in tl.static_range(2):
             begin, tiles, gap_start, gap = _run(Runs + (run * classes + key_class) * 4, EDGE)
-            for step in range(tiles):
+            for step in range(0 if EDGE else done, tiles):
                 start = _start(begin + step, gap_start, gap, OTHER, EDGE)
                 others = start + tl.arange(0, OTHER)
                 k = _stream(K, batch, kv_head, start, length, OTHER, D, EDGE, TMA)
@@ -281,7 +321,7 @@ def query_backward_kernel(
 def key_backward_kernel(
     K, V, Q, DOut, DK, DV, DExposure, DClock,
     Indices, Scalars, slots, QueryIndices, QueryScalars, query_slots, Runs, Pairs,
-    scale, length, group, classes,
+    scale, length, group, classes, undecayed,
     D: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr, DECAY: tl.constexpr,
     EXPOSED: tl.constexpr, SPLIT_CLOCK: tl.constexpr, TMA: tl.constexpr, ADD: tl.constexpr,
 ):  # fmt: skip
@@ -302,6 +342,7 @@ def key_backward_kernel(
 
     dk, dv = tl.zeros([OWN, padded(D)], tl.float32), tl.zeros([OWN, padded(D)], tl.float32)
     d_exposure = tl.zeros([OWN], tl.float32)
+    LEAN: tl.constexpr = _undecayed_loops(DECAY, EXPOSED, SPLIT_CLOCK)
     for member in range(group):
         head, row = kv_head * group + member, kv_row * group + member
         run = row * tl.num_programs(0) + tile
@@ -312,20 +353,26 @@ def key_backward_kernel(
         d_clock = tl.zeros([OWN], tl.float32)
 
         for query_class in range(classes):
-            for EDGE in tl.static_range(2):
-                begin, tiles, gap_start, gap = _run(Runs + (run * classes + query_class) * 4, EDGE)
+            for LOOP in tl.static_range(2 + LEAN):
+                bounds = Runs + (run * classes + query_class) * 4
+                begin, tiles, gap_start, gap = _run(bounds, LOOP == _BACK_EDGES)
+                if LEAN and LOOP != _BACK_EDGES:
+                    taken = (query_class == undecayed) == (LOOP == _BACK_UNDECAYED)
+                    tiles = tl.where(taken, tiles, 0)
                 for step in range(tiles):
-                    start = _start(begin + step, gap_start, gap, OTHER, EDGE)
+                    start = _start(begin + step, gap_start, gap, OTHER, LOOP == _BACK_EDGES)
                     others = start + tl.arange(0, OTHER)
-                    q = _stream(Q, batch, head, start, length, OTHER, D, EDGE, TMA)
-                    d_out = _stream(DOut, batch, head, start, length, OTHER, D, EDGE, TMA)
+                    q = _stream(Q, batch, head, start, length, OTHER, D, LOOP == _BACK_EDGES, TMA)
+                    d_out = _stream(
+                        DOut, batch, head, start, length, OTHER, D, LOOP == _BACK_EDGES, TMA
+                    )
                     logits = _dot(k, tl.trans(q)) * (scale * LOG2_E)
                     logits -= field(scalars, LSE, query_slots, others)[None, :]
-                    if DECAY:
+                    if DECAY and LOOP != _BACK_UNDECAYED:
                         rate = field(scalars, GATE, query_slots, others)[None, :]
                         bias = rate * _since(clock, rest, scalars, query_slots, others, SPLIT_CLOCK)
                         logits += exposure[:, None] * bias if EXPOSED else bias
-                    if EDGE:
+                    if LOOP == _BACK_EDGES:
                         logits = _hide(logits, first, count, indices, query_slots, others)
 
                     weights = tl.exp2(logits)

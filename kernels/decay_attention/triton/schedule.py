@@ -11,7 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..block import Block, Upstream
+from ..block import Block, Upstream, is_learned
 from . import schedule_kernels as kernels
 from . import tables
 from .tables import scalars, vectors
@@ -68,11 +68,14 @@ class Schedule:
         self.prunes = prunes and (block.causal or floor is not None)
 
         query_classes = key_classes = 1
+        self.undecayed = -1  # the class of the queries whose rate is 0, if they have their own
         both_sides = block.causal and keys.exposure is not None
         shortest = SHORTEST_EXPOSED if both_sides else SHORTEST_CLASS
         if self.prunes and self.n > shortest and self.m > tables.GRAIN.value:
             query_classes = 1 + math.ceil(2 * math.log2(self.n / SHORTEST_CLASS))
             key_classes = 1 if keys.exposure is None else _KEY_CLASSES
+            if _counts_tokens(block):
+                self.undecayed, query_classes = query_classes, query_classes + 1
         self.ceiling: Tensor | None = None
         self.reach: Tensor | None = None
         query_class = key_class = None
@@ -110,8 +113,8 @@ class Schedule:
             vectors(queries.q), vectors(keys.k),
             *map(scalars, (queries.rate, queries.clock, keys.clock, keys.mask, floor)),
             chunks, self.ceiling, self.reach, query_class,
-            block.scale, block.cutoff if self.prunes else 0.0, self.m, self.n, self.offset,
-            self.group, query_classes, SHORTEST_CLASS, count, block.window,
+            block.scale, block.cutoff, block.tail, self.m, self.n, self.offset,
+            self.group, query_classes, self.undecayed, SHORTEST_CLASS, count, block.window,
             self.d, keys.exposure is not None, block.causal, **_OPTIONS,
         )  # fmt: skip
         return query_class, key_class
@@ -170,6 +173,16 @@ class Schedule:
 
     def _grid(self, tokens: int) -> tuple[int, int, int]:
         return _chunks(tokens), self.heads, self.batch
+
+
+def _counts_tokens(block: Block) -> bool:
+    """Whether distance falls by 1 from key to key in an unmasked tile, as the lean loops need.
+
+    A window is left out too: it bounds the work of a rate of 0, so a class would not repay itself.
+    """
+    if block.keys.exposure is not None or is_learned(block.keys.clock) or block.window is not None:
+        return False
+    return block.chunks is None or len(block.chunks[1][0]) % tables.GRAIN.value == 0
 
 
 def _chunks(tokens: int) -> int:

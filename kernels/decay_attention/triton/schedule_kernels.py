@@ -40,6 +40,7 @@ from .tables import (
     load_scalars,
     load_vectors,
     place,
+    row_cutoffs,
     scalars_at,
     store_vectors,
 )
@@ -52,7 +53,7 @@ OWN_TILES, _OTHER_TILES = tl.constexpr(16), tl.constexpr(64)
 
 # Never specialised, so that a new length or window compiles nothing.
 _SIZES = ["m", "n", "offset", "window", "group", "classes", "shortest", "chunks", "steps"]
-_jit = triton.jit(do_not_specialize=_SIZES)
+_jit = triton.jit(do_not_specialize=[*_SIZES, "undecayed"])
 
 
 @triton.jit
@@ -99,7 +100,7 @@ def measure_keys_kernel(K, Exposure, Mask, Chunks, Class, n, classes, D: tl.cons
 @_jit
 def measure_queries_kernel(
     Q, K, Rate, QueryClock, KeyClock, Mask, Floor, Chunks, Ceiling, Reach, Class,
-    scale, cutoff, m, n, offset, group, classes, shortest, chunks, window,
+    scale, cutoff, tail, m, n, offset, group, classes, undecayed, shortest, chunks, window,
     D: tl.constexpr, EXPOSED: tl.constexpr, CAUSAL: tl.constexpr,
 ):  # fmt: skip
     """Each query's ceiling, reach and class. docs/attention.md has the bound and its proof."""
@@ -124,7 +125,7 @@ def measure_queries_kernel(
             diagonal = scale * _dots(q, load_vectors(K, batch, head // group, own, D))
             floor = tl.where(own >= 0, diagonal, -INF)
         rate = tl.abs(load_scalars(Rate, batch, head, queries, 1.0))  # −0.0 must give +inf
-        reach = (ceiling - floor + cutoff) / rate
+        reach = (ceiling - floor + row_cutoffs(rate, cutoff, tail)) / rate
         reach = tl.where(reach == reach, reach, INF)  # a NaN prunes nothing
         tl.store(Reach + row * m + queries, reach, queries >= 0)
 
@@ -138,6 +139,9 @@ def measure_queries_kernel(
             if window is not None:
                 span = tl.minimum(span, window)
             level = tl.ceil(2 * tl.log2(tl.maximum(span / shortest, 1.0)))
+            if undecayed >= 0:
+                level = tl.where(level < undecayed, level, undecayed - 1)
+                level = tl.where(rate == 0, undecayed, level)
             tl.store(Class + row * m + queries, _class(level, classes), queries >= 0)
 
 

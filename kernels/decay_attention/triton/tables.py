@@ -22,6 +22,7 @@ from .tuning import TILES
 
 STRIP, GRAIN = tl.constexpr(min(TILES)), tl.constexpr(max(TILES))
 LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
+NO_PEAK = tl.constexpr(-3e38)  # finite, so that a row with no key yet has no NaN
 
 
 def _fields(count: int) -> list[Any]:
@@ -120,3 +121,10 @@ def store_vectors(X, batch, head, tokens, values, D: tl.constexpr, ADD: tl.const
 @triton.jit
 def field(table, FIELD: tl.constexpr, slots, where):
     return tl.load(table + FIELD * slots + where)
+
+
+@triton.jit
+def row_cutoffs(rate, cutoff, tail):
+    """`cutoffs` of block.py. A rate of 0 or NaN gets the plain cutoff."""
+    geometric = tail + tl.log(1 + 1 / tl.abs(rate))
+    return tl.where(geometric < cutoff, geometric, cutoff)

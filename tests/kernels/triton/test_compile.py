@@ -38,6 +38,9 @@ def test_a_ring_of_the_main_job_has_lean_inner_loops():
     instructions = {x["kernel"]: x["instructions"] for x in records}
     assert 5 < instructions["forward"] <= 11.5 and 5 < instructions["forward+"] <= 11.5
     assert 5 < instructions["query_backward"] <= 13 and "decoding" in instructions
+    undecayed = {x["kernel"]: x["undecayed"] for x in records}
+    assert 5 < undecayed["forward"] <= 8 and 5 < undecayed["forward+"] <= 8
+    assert 5 < undecayed["query_backward"] <= 11.5 and 5 < undecayed["key_backward"] <= 15.5
 
 
 def test_float32_compiles_with_no_decay_and_an_odd_head_size():
