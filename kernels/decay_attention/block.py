@@ -40,6 +40,7 @@ class Segments(NamedTuple):
     longest_query: int  # 0 if no query has a key here
     longest_key: int
     whole: bool  # each row is one document
+    longest: tuple[tuple[int, int], ...] = ()  # (offset, length) of the few with most queries
 
 
 class Block(NamedTuple):
@@ -108,6 +109,11 @@ def working_dtype(tensor: Tensor) -> torch.dtype:
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def dense_rows(*vectors: Tensor) -> list[Tensor]:
+    """Copy those tensors whose last dimension has gaps, which fused kernels cannot read."""
+    return [x if x.stride(-1) == 1 else x.contiguous() for x in vectors]
 
 
 def laid_out_like(model: Tensor, x: Tensor) -> Tensor:

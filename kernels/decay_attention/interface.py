@@ -21,7 +21,7 @@ from .arguments import (
     without_autocast,
 )
 from .backends import choose_backend
-from .block import Block, Partial, add_sinks, block_reach, needs_gradient
+from .block import Block, Partial, add_sinks, block_reach, dense_rows, needs_gradient
 from .one_query import one_query_attention
 from .operators import Attended, forward_operator
 from .reference import reference_attention
@@ -153,7 +153,7 @@ def stats_of(
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """Attend with torch's own kernels, cuDNN first. The unfused one would hold m × n."""
-    q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
+    q, k, v = dense_rows(q, k, v)
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
         return scaled_dot_product_attention(
             q, k, v, is_causal=True, scale=scale, enable_gqa=q.shape[1] != k.shape[1]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .block import Block, cut, cutoffs, norms, working_dtype
+from .block import Block, cut, cutoffs, dense_rows, norms, working_dtype
 from .cpu.tiles import fused_forward
 
 NEAR = 1024  # keys that every head reads
@@ -58,7 +58,7 @@ class _Row(NamedTuple):
 def one_query_attention(block: Block, bounds: Tensor | None = None) -> Step:
     """With `bounds`, values are read on the host."""
     block = _within_window(block)
-    row, (k, v) = _row(block), map(_dense, block.keys[:2])
+    row, (k, v) = _row(block), dense_rows(*block.keys[:2])
     batch, kv_heads, n, d = k.shape
     split = 0  # where the near keys begin
     if bounds is not None and row.rate is not None and block.cutoff < math.inf:
@@ -207,14 +207,10 @@ def _row(block: Block) -> _Row:
         others = keys.doc != queries.doc
         hidden = others if hidden is None else hidden | others
     return _Row(
-        q=_dense(queries.q.reshape(*keys.k.shape[:2], -1, keys.k.shape[3])),
+        q=dense_rows(queries.q.reshape(*keys.k.shape[:2], -1, keys.k.shape[3]))[0],
         rate=grouped(queries.rate),
         now=grouped(queries.clock),
         clock=grouped(keys.clock),
         exposure=grouped(keys.exposure),
         hidden=None if hidden is None else hidden[:, None, None],
     )
-
-
-def _dense(x: Tensor) -> Tensor:
-    return x if x.stride(3) == 1 else x.contiguous()

@@ -149,8 +149,15 @@ def _work(
 def _segments(offsets: Tensor, sizes: Tensor) -> list[Segments]:
     """Unpack `Boundaries` into the segments of each block."""
     return [
-        Segments(own[0, :count], own[1, :count], queries, keys, bool(whole))
-        for own, (count, queries, keys, whole) in zip(offsets, sizes.tolist(), strict=True)
+        Segments(
+            own[0, :count],
+            own[1, :count],
+            m,
+            n,
+            bool(whole),
+            tuple(zip(x[::2], x[1::2], strict=True)),
+        )
+        for own, (count, m, n, whole, *x) in zip(offsets, sizes.tolist(), strict=True)
     ]
 
 

@@ -73,6 +73,8 @@ def load_model(
         except (OSError, ValueError, SafetensorError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise UserError(f"cannot load {source} ({cause}); {_ADVICE}") from None
+    if model.config.model_type != DecayConfig.model_type:
+        _keep_off_cudnn(model)
     return model.to("cuda" if torch.cuda.is_available() else "cpu"), tokenizer
 
 
@@ -111,6 +113,27 @@ def as_hugging_face(
         with tempfile.TemporaryDirectory() as scratch:
             export(checkpoint.path, Path(scratch, "model"), trust_remote_code=trust_remote_code)
             yield f"{scratch}/model", checkpoint.architecture.trained_length
+
+
+def _keep_off_cudnn(model: Any) -> None:
+    """Turn cuDNN's attention off during the model's calls, since it plans anew for each length.
+
+    The switch is the whole process's, and a trainer in that process wants it on.
+    """
+    for module in {model, model.base_model}:  # either may be called without the other
+        module.register_forward_pre_hook(_disable_cudnn)
+        module.register_forward_hook(_restore_cudnn, always_call=True)
+
+
+def _disable_cudnn(module: Any, _: Any) -> None:
+    if not torch.compiler.is_compiling():  # a compiled step has one shape, and so one plan
+        module._had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def _restore_cudnn(module: Any, *_: Any) -> None:
+    if not torch.compiler.is_compiling():
+        torch.backends.cuda.enable_cudnn_sdp(module._had_cudnn)
 
 
 def _as_written(tokenizer: Any, folder: str) -> Any:

@@ -14,10 +14,12 @@ from torch import Tensor
 from .method import Method
 from .method_table import METHODS
 
+_LONGEST = 8  # documents whose places the host keeps; fixed, so that `sizes` has one shape
+
 
 class Boundaries(NamedTuple):
     offsets: Tensor  # int32 [blocks, 2, most segments + 1]: of the queries, and of the keys
-    sizes: Tensor  # [blocks, 4], on the CPU: the number of offsets, and the rest of `Segments`
+    sizes: Tensor  # on the CPU, a row a block: the number of offsets, and the rest of `Segments`
 
     @staticmethod
     def of(doc_ids: Tensor, rank: int, size: int, method: str = "ring") -> "Boundaries":
@@ -84,4 +86,7 @@ def _sizes(queries: list[int], keys: list[int], batch: int) -> list[int]:
     used = [(m, n) for m, n in zip(queries, keys, strict=True) if m or n]
     paired = [(m, n) for m, n in used if m and n]
     whole = len(paired) == len(used) == batch
-    return [len(queries) + 1, max(queries) if paired else 0, max(keys), whole]
+    places = zip(itertools.accumulate(queries, initial=0), queries, strict=False)
+    longest = [*sorted(places, key=lambda x: -x[1]), *[(0, 0)] * _LONGEST][:_LONGEST]
+    sizes = [len(queries) + 1, max(queries) if paired else 0, max(keys), whole]
+    return [*sizes, *itertools.chain(*longest)]

@@ -1,11 +1,13 @@
 """torch's own kernels, for blocks with no decay whose documents the host knows. Not run on a GPU.
 
-A block whose rows are each one document goes to cuDNN, unless a window cuts it, and any other to
-torch's variable-length FlashAttention. These are the operators under SDPA and `varlen_attn`, since
-a ring hop must hand the whole row's log-sum-exp to the backward pass.
+Where no window cuts them, cuDNN gets a block whose rows are each one document, and the bulk of
+a packed row's long documents. All else goes to torch's variable-length FlashAttention. These are
+the operators under SDPA and `varlen_attn`, since a ring hop must hand the whole row's log-sum-exp
+to the backward pass.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,12 +21,17 @@ from ..block import (
     Upstream,
     cut,
     cut_gradients,
+    dense_rows,
     laid_out_like,
     working_dtype,
 )
 from .bands import band_pairs, banded_backward, banded_forward, segments_of
 
 aten = torch.ops.aten
+# cuDNN plans anew for each length, so of a packed document it gets a multiple of this many tokens.
+_CUDNN_GRAIN = 2048
+
+_Place = tuple[slice, slice, slice]  # in [batch, heads, tokens, ...]
 
 
 def forward(block: Block, running: Partial | None, dtype: torch.dtype) -> tuple[Partial, Tensor]:
@@ -51,46 +58,86 @@ def backward(
 
 def _forward(block: Block, left: int | None, dtype: torch.dtype) -> tuple[Partial, Tensor]:
     segments, (batch, heads, m, _) = segments_of(block), block.queries.q.shape
-    q, k, v = _dense(block.queries.q, block.keys.k, block.keys.v)
+    q, k, v = vectors = dense_rows(block.queries.q, block.keys.k, block.keys.v)
     if left is None and segments.whole and _suits_cudnn(block, q, k, v):
-        out, lse, *_ = aten._scaled_dot_product_cudnn_attention(
-            q, k, v, None, True, 0.0, block.causal, scale=block.scale
-        )
-        lse = lse.view(batch, heads, m)
+        out, lse = _cudnn_forward(block, q, k, v)
     else:
+        places, rest = _long_documents(block, left, q, k, v)
         out, lse, *_ = aten._flash_attention_forward(
-            *map(_packed, (q, k, v)), *_layout(segments), 0.0, block.causal, False,
+            *map(_packed, vectors), *_layout(rest), 0.0, block.causal, False,
             scale=block.scale, **_window(block, left),
         )  # fmt: skip
         out, lse = _unpacked(out, batch), lse.unflatten(1, (batch, m)).transpose(0, 1)
         lse = lse.nan_to_num(math.nan, -math.inf, -math.inf)  # it marks an empty row with +inf
+        for place in places:
+            out[place], lse[place] = _cudnn_forward(block, q[place], k[place], v[place])
     pairs = _pairs(block, segments, left).view(batch, 1, -1).sum(-1).expand(-1, heads)
     return Partial(out.to(dtype), lse, None), pairs
 
 
 def _backward(block: Block, left: int | None, upstream: Upstream, dtype: torch.dtype) -> Gradients:
-    segments = segments_of(block)
-    vectors = _dense(upstream.d_out, block.queries.q, block.keys.k, block.keys.v, upstream.out)
-    d_out, q, k, v, out = vectors
-    seed = q.new_empty(2, dtype=torch.uint64)  # only dropout reads it
-    if left is None and segments.whole and _suits_cudnn(block, q, k, v):
-        # torch caches cuDNN's plan by the strides of q, k and v, so these must be as in SDPA.
-        d_out, out = (laid_out_like(torch.empty_like(q, device="meta"), x) for x in (d_out, out))
-        seed = seed.view(torch.long)
-        results = aten._scaled_dot_product_cudnn_attention_backward(
-            d_out, q, k, v, out, upstream.lse.contiguous()[..., None],
-            seed[0], seed[1], None, None, None, q.shape[2], k.shape[2], 0.0, block.causal,
-            scale=block.scale,
-        )  # fmt: skip
+    q, k, v = dense_rows(block.queries.q, block.keys.k, block.keys.v)
+    d_out, out = dense_rows(upstream.d_out, upstream.out)
+    vectors = (d_out, q, k, v, out)
+    if left is None and segments_of(block).whole and _suits_cudnn(block, q, k, v):
+        places, results = [], _cudnn_backward(block, *vectors, upstream.lse)
     else:
+        places, rest = _long_documents(block, left, q, k, v)
         lse = upstream.lse.transpose(0, 1).flatten(1).contiguous()
+        seed = q.new_empty(2, dtype=torch.uint64)  # only dropout reads it
         results = aten._flash_attention_backward(
-            *map(_packed, vectors), lse, *_layout(segments), 0.0, block.causal, seed, seed[0],
+            *map(_packed, vectors), lse, *_layout(rest), 0.0, block.causal, seed, seed[0],
             scale=block.scale, **_window(block, left),
         )  # fmt: skip
         results = [_unpacked(x, len(q)) for x in results]
     dq, dk, dv = (x.to(dtype) for x in results)
+    for place in places:
+        parts = _cudnn_backward(block, *(x[place] for x in (*vectors, upstream.lse)))
+        for total, part in zip((dq, dk, dv), parts, strict=True):
+            total[place].add_(part)
     return Gradients(dq, None, None, dk, dv, None, None)
+
+
+def _cudnn_forward(block: Block, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    out, lse, *_ = aten._scaled_dot_product_cudnn_attention(
+        q, k, v, None, True, 0.0, block.causal, scale=block.scale
+    )
+    return out, lse.view(q.shape[:3])
+
+
+def _cudnn_backward(block: Block, *tensors: Tensor) -> Any:
+    d_out, q, k, v, out, lse = tensors
+    # torch caches cuDNN's plan by the strides of q, k and v, so these must be as in SDPA.
+    d_out, out = (laid_out_like(torch.empty_like(q, device="meta"), x) for x in (d_out, out))
+    seed = q.new_empty(2, dtype=torch.long)  # only dropout reads it
+    return aten._scaled_dot_product_cudnn_attention_backward(
+        d_out, q, k, v, out, lse.contiguous()[..., None], seed[0], seed[1], None, None, None,
+        q.shape[2], k.shape[2], 0.0, block.causal, scale=block.scale,
+    )  # fmt: skip
+
+
+def _long_documents(
+    block: Block, left: int | None, q: Tensor, k: Tensor, v: Tensor
+) -> tuple[list[_Place], Segments]:
+    """Return the starts of long documents that go to cuDNN, and FlashAttention's segments.
+
+    There, cuDNN's queries have no keys, and the rest of their document has all of its keys.
+    """
+    segments, places, cuts = segments_of(block), [], []
+    for offset, length in segments.longest if left is None and block.causal else ():
+        (row, first), taken = divmod(offset, q.shape[2]), length - length % _CUDNN_GRAIN
+        place = (slice(row, row + 1), slice(None), slice(first, first + taken))
+        if taken and _suits_cudnn(block, q[place], k[place], v[place]):
+            places.append(place)
+            cuts.append((offset + taken, offset))
+    if not places:
+        return places, segments
+    # Filled on the device, since a copy from the host would wait for it.
+    queries, keys = (
+        torch.cat([offsets, *(offsets.new_full((1,), x) for x in added)]).sort().values
+        for offsets, added in zip(segments[:2], zip(*cuts, strict=True), strict=True)
+    )
+    return places, segments._replace(query_offsets=queries, key_offsets=keys)
 
 
 def _pairs(block: Block, segments: Segments, left: int | None) -> Tensor:
@@ -148,10 +195,6 @@ def _suits_cudnn(block: Block, q: Tensor, k: Tensor, v: Tensor) -> bool:
     grouped = q.shape[1] != k.shape[1]
     call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, block.causal, grouped)
     return torch.backends.cuda.can_use_cudnn_attention(call)
-
-
-def _dense(*vectors: Tensor) -> list[Tensor]:
-    return [x if x.stride(3) == 1 else x.contiguous() for x in vectors]
 
 
 def _packed(vectors: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ They take the place of the empty layers in transformers' `DynamicCache` or `Stat
 whatever `generate` does to the cache (reorder, crop, repeat) is done to the gates as well.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -159,11 +160,10 @@ class _GatedLayer(DynamicLayer):
         self.change_rows(lambda x: x[indices])
 
     def cropped_tokens(self, amount: int) -> int:
-        """How many `crop` removes. A stock layer is asked, since versions read 0 and more apart."""
-        held, stock = int(self.get_seq_length()), DynamicLayer()
-        stock.update(*[torch.empty(1, 1, held, 1, device="meta")] * 2)
-        stock.crop(amount)
-        return held - stock.get_seq_length()
+        """Count the tokens that `crop` removes, with no read of the length if that is none."""
+        if amount == 0 and not _stock_crop(1, 0):  # `generate` calls crop(0) at every step
+            return 0
+        return _stock_crop(int(self.get_seq_length()), amount)
 
     def reset(self) -> None:
         self.store(Entries(None, None))  # type: ignore[arg-type]
@@ -306,8 +306,9 @@ class FixedLayer(_GatedLayer):
         self.change_rows(lambda x: x.copy_(x.index_select(0, beam_idx.to(x.device))))
 
     def crop(self, amount: int) -> None:
-        self.cumulative_length -= self.cropped_tokens(amount)
-        self.is_empty = not self.cumulative_length
+        if removed := self.cropped_tokens(amount):
+            self.cumulative_length -= removed
+            self.is_empty = not self.cumulative_length
 
     def get_seq_length(self) -> Any:
         return 0 if self.is_empty else self.cumulative_length
@@ -350,6 +351,15 @@ class StaticWindowLayer(FixedLayer):
     def crop(self, amount: int) -> None:
         if self.cropped_tokens(amount):
             raise ValueError("a static cache with a window cannot be cropped; use DynamicCache()")
+
+
+@functools.lru_cache(maxsize=16)
+def _stock_crop(held: int, amount: int) -> int:
+    """How many of `held` tokens transformers' own `crop` removes. Its versions differ on that."""
+    stock = DynamicLayer()
+    stock.update(*[torch.empty(1, 1, held, 1, device="meta")] * 2)
+    stock.crop(amount)
+    return held - stock.get_seq_length()
 
 
 def _fixed_in_place(x: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from decay_attention.arguments import Inputs
 from decay_attention.context.boundaries import Boundaries
 from decay_attention.context.method_table import METHODS
 from decay_attention.ring import attend
-from decay_attention.stock import bands
+from decay_attention.stock import bands, varlen
 from tests.kernels.cases import WINDOWS, assert_matches, exact, make_inputs, run
 from tests.kernels.context.test_ring import assert_ring_matches, shard
 from tests.kernels.stock.test_flash import (
@@ -163,6 +163,23 @@ def test_it_serves_the_plain_calls_that_sdpa_cannot(window, sinks, kernel):
     assert calls[kernel] == 1
 
 
+@pytest.mark.parametrize("window", [None, 40])
+def test_long_documents_of_packed_rows_go_to_cudnn_in_few_lengths(monkeypatch, window):
+    monkeypatch.setattr(varlen, "_CUDNN_GRAIN", 16)
+    lengths = torch.tensor([[3, 50, 5, 32], [47, 15, 27, 1]])
+    inputs, pairs = packed(90, 0, batch=2, sinks=True), []
+    inputs["doc_ids"] = torch.stack([torch.arange(4).repeat_interleave(x) for x in lengths])
+    expected = exact(inputs, window=window)
+    spy = mock.patch.object(varlen, "_cudnn_forward", wraps=varlen._cudnn_forward)
+    with stand_ins() as calls, spy as cudnn:
+        function = attended(inputs["doc_ids"], pairs=pairs)
+        assert_matches(run(inputs, function, window=window), expected)
+    taken = [call.args[1].shape[2] for call in cudnn.call_args_list]
+    assert taken == ([] if window else [48, 32, 32, 16])
+    assert (calls[cudnn_backward], calls[flash_backward]) == (len(taken), 1)
+    assert (pairs[0] == visible_pairs(inputs["doc_ids"], window)).all()
+
+
 def check_ring():
     group = dist.group.WORLD
     for method, (seed, documents) in itertools.product(METHODS, enumerate((0, 1, 2, 9, 120))):
@@ -170,6 +187,8 @@ def check_ring():
         expected, pairs = shard(exact(inputs)), []
         with stand_ins() as calls:
             function = attended(inputs["doc_ids"], group, pairs, method)
+            assert_matches(run(shard(inputs), function), expected)
+        with stand_ins(), mock.patch.object(varlen, "_CUDNN_GRAIN", 8):
             assert_matches(run(shard(inputs), function), expected)
         dist.all_reduce(pairs[0])
         assert (pairs[0] == visible_pairs(inputs["doc_ids"])).all()

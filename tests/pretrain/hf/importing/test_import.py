@@ -121,6 +121,20 @@ def test_no_pickle_is_opened_and_no_code_is_run(tmp_path):
         import_model(str(tmp_path), tmp_path / "out")
 
 
+def test_a_stock_model_is_off_cudnn_only_while_it_runs(tmp_path):
+    build("llama").save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    model, seen = load_model(str(tmp_path))[0].cpu(), []
+    is_on = torch.backends.cuda.cudnn_sdp_enabled
+    model.model.layers[0].register_forward_pre_hook(lambda *_: seen.append(is_on()))
+    tokens = torch.tensor([[1, 2, 3]])
+    model.generate(tokens, max_new_tokens=1)
+    model.base_model(tokens)
+    with pytest.raises(IndexError):
+        model(tokens + 10**6)
+    assert seen == [False, False] and is_on()
+
+
 def test_smollm2_survives_tensor_3_and_takes_gape(texts, tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M"
     try:

@@ -188,6 +188,18 @@ def test_a_step_reads_only_the_keys_within_reach_and_copies_none(kind, encoding,
     assert len(read) == 6 and max(read) < 400 and len(set(places[1:])) == 1
 
 
+@torch.no_grad()
+def test_cropping_nothing_from_a_static_cache_reads_nothing_on_the_host(monkeypatch):
+    model = hybrid()
+    cache = new_cache("static", model)
+    model(TOKENS, past_key_values=cache)
+    with monkeypatch.context() as patch:
+        for read in ("__bool__", "__int__", "__index__", "item", "tolist"):
+            patch.setattr(torch.Tensor, read, lambda _: pytest.fail("read on the host"))
+        cache.crop(0)
+    assert [int(x.get_seq_length()) for x in cache.layers] == [TOKENS.shape[1]] * 2
+
+
 def test_gradients_pass_through_a_cache():
     """The first layer's keys need none, and must still be left as they were."""
     model, cache = hybrid(layer_windows=[0, 9]), DynamicCache()
