@@ -4,7 +4,6 @@ data:
 model:
   encoding: alibi+qdecay
   length_scale: auto
-  slope_order: balanced
   layers: 12
   width: 768
   heads: 12
@@ -15,9 +14,6 @@ train:
   seq_len: 4096
   global_batch: 128
   lr: 6e-4
-  dtype: bfloat16
-parallel:
-  zero: 1  # a step has many micro-batches, and ZeRO-2 would reduce the gradients in each
 validation:
   every: 250
 checkpoint:

@@ -12,6 +12,7 @@ model:
   length_scale: reach
   qdecay:
     cutoff: 9  # this penalty leaves a question's decay at up to 7 nats
+  slope_order: standard  # as when its results were measured
   layers: 2
   width: 64
   heads: 4

@@ -18,10 +18,8 @@ train:
   seq_len: 4096
   global_batch: 128
   lr: 3e-4
-  dtype: bfloat16
 parallel:
   data: 8
-  zero: 1
 evaluation:
   tasks:
     [perplexity, facts, "perplexity:inside", "facts:inside",

@@ -7,6 +7,7 @@ data:
     # Without short examples, whose answers are dense, recall takes far longer to be learned.
     short: {path: data/study/short, inputs: builtin:facts/documents=30000/length=32, weight: 2}
 model:
+  slope_order: standard  # as when its results were measured
   layers: 2
   width: 64
   heads: 4

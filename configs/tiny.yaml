@@ -2,6 +2,7 @@
 model:
   encoding: alibi+qdecay
   length_scale: auto
+  slope_order: standard  # as when its results were measured
   layers: 2
   width: 128
   heads: 4

@@ -13,8 +13,9 @@ from torch.nn.functional import rms_norm
 
 from decay_attention import attention
 from pretrain.config import Config
+from pretrain.planning.contexts import one_document
+from pretrain.planning.pairs import Pairs
 from pretrain.planning.plan import Plan, make_plan
-from pretrain.planning.rates import Rates
 from pretrain.runs.loading import load_config
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -46,7 +47,7 @@ def report(config: Config) -> str:
     torch.manual_seed(0)
     pairs = [pairs_of(plan, rank, ranks) for rank in range(ranks)]
     share = sum(pairs) / (config.model.heads * n * (n + 1) / 2)
-    planned = plan.estimator(Rates()).pairs
+    planned = Pairs(plan.model, config, one_document(config))
     first = planned.in_layout(config)[0]
     return (
         f"the busiest of {ranks} has {max(pairs) * ranks / sum(pairs):.2f}× the mean, of "
@@ -56,7 +57,7 @@ def report(config: Config) -> str:
 
 
 if __name__ == "__main__":
-    preset, *overrides = sys.argv[1:] or ["64k-64xh100"]
+    preset, *overrides = sys.argv[1:] or ["64k-64xh100", "parallel.tensor=4"]
     for order in ("standard", "balanced"):
         config = load_config(preset, [*overrides, f"model.slope_order={order}"])
         print(f"{order}: {report(config)}", flush=True)

@@ -14,7 +14,6 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 from data_prep import builtin
 from data_prep.prepare import prepare
-from pretrain.planning.memory import memory
 from pretrain.planning.plan import make_plan
 from pretrain.runs.loading import load_config
 from pretrain.runs.metrics import read_metrics
@@ -47,7 +46,7 @@ def main() -> int:
             with tempfile.TemporaryDirectory() as run:
                 places = [f"data.path={folder}/data", f"run_dir={run}"]
                 config = load_config("tiny", [*SHARED.split(), *places, *keys.split()])
-                planned = memory(make_plan(config).model, config, "cpu").total / 1e9
+                planned = make_plan(config).on_cpu.total / 1e9
                 train(config)
                 measured = read_metrics(config.run_dir)[-1]["memory_gb"]
             error = planned / measured - 1

@@ -1,6 +1,7 @@
 """Rewrite the tables of keys in the docs from the config classes. Each ends its page."""
 
 from pathlib import Path
+from typing import Literal, get_args, get_origin
 
 from pretrain.config import Config
 from pretrain.config.parsing import section_keys
@@ -18,7 +19,7 @@ def page(path: Path, section: type[Section]) -> str:
         derived = field.is_required() or field.default in (None, {}, [])
         derived = derived or "Default:" in field.description
         default = "" if derived else f"`{str(field.default).lower()}`"
-        choices = [x for x in getattr(field.annotation, "__args__", ()) if isinstance(x, str)]
+        choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
         listed = f" One of {', '.join(f'`{x}`' for x in choices)}." if choices else ""
         rows.append(f"| `{key}` | {default} | {field.description}{listed} |\n")
     return path.read_text(encoding="utf-8").partition(HEADER)[0] + HEADER + "".join(rows)

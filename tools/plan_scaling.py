@@ -7,22 +7,25 @@ from pretrain.planning.plan import make_plan
 from pretrain.planning.rates import Rates
 from pretrain.runs.loading import load_config
 
-TOKENS_A_STEP, GPU_BYTES = 1 << 22, 80e9
-MODELS = {"first gates": "alibi+qdecay", "21% of pairs": "alibi+qdecay", "`rope`": "rope"}
-TRAINED_SHARE = 0.21  # about what a small trained model keeps at 64K: see docs/benchmarks.md
+TOKENS_A_STEP = 1 << 22
+MODELS = {
+    "QDecay": [],
+    "with the penalty": ["train.reach_penalty=0.3", "train.reach_penalty_start=0"],
+    "`rope`": ["model.encoding=rope"],
+}
 
 
 def row(length: int, name: str, gpus: int) -> list[object]:
     keys = [f"train.seq_len={length}", f"train.global_batch={TOKENS_A_STEP // length}"]
-    config = load_config("64k-64xh100", [*keys, f"model.encoding={MODELS[name]}"])
-    estimator = make_plan(config).estimator(Rates(), TRAINED_SHARE if "%" in name else None)
-    best, _, time = estimator.fitting_layouts(config, gpus, GPU_BYTES)[0]
+    keys += ["parallel.data=1"]  # any layout that suits the batch
+    plan = make_plan(load_config("64k-64xh100", [*keys, *MODELS[name]]))
+    best, _, time = plan.estimator(Rates()).fitting_layouts(plan.config, gpus)[0]
     parallel, recompute = best.parallel, best.train.recompute
     layout = f"{parallel.data} × {parallel.context} × {parallel.tensor} × {parallel.pipeline}"
     layout += f", {parallel.context_method}" * (parallel.context > 1)
-    layout += f", ZeRO-{parallel.zero_stage}" + ", recompute" * bool(recompute)
+    layout += f", ZeRO-{best.zero_stage}" + ", recompute" * bool(recompute)
     sending = time.tensor + time.context + time.zero + time.pipeline
-    parts = (time.weights, time.attention, sending, time.imbalance + time.idle)
+    parts = (time.weights, time.attention, sending, time.imbalance + time.host + time.idle)
     shares = (f"{x / time.total:.0%}" for x in parts)
     rate = f"{TOKENS_A_STEP / time.total / gpus:,.0f}"
     return [f"{length >> 10:,}K", name, gpus, layout, f"{time.total:.1f}", rate, *shares]

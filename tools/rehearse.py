@@ -55,7 +55,8 @@ def rehearse(config: Config) -> tuple[str, Counting]:
     """Return the attention backend, and the counts of a forward and a backward pass."""
     check_layout(config)
     config = config.model_copy(update={"train": config.train.model_copy(update={"compile": False})})
-    sizes, custom = make_plan(config).model.sizes, load_user_code(config.model).classes
+    plan = make_plan(config)
+    config, sizes, custom = plan.config, plan.model.sizes, load_user_code(config.model).classes
     decays = try_parts(config, sizes, custom)
     with importing_frameworks():
         from pretrain.model.transformer import Transformer
@@ -78,7 +79,7 @@ def rehearse(config: Config) -> tuple[str, Counting]:
         weights = AuxiliaryWeights(scale, config.train.reach_penalty)
         with Counting(META.type) as counting:
             run_pipeline_schedule(model, config, [batch], scale, weights)
-        if config.parallel.zero_stage == 1 and config.train.dtype == "bfloat16":
+        if config.zero_stage == 1 and config.train.dtype == "bfloat16":
             with Counting(META.type) as sums:
                 _sum_gradients(model)
             counting.bytes_moved += sums.bytes_moved

@@ -47,8 +47,10 @@ def run(options: argparse.Namespace) -> None:
     if links := options.bandwidth:
         rates = rates._replace(inside=links[0] * 1e9, between=links[1] * 1e9)
     share = measured_share(options.pairs, config) if options.pairs else None
-    plan = make_plan(config, options.vocab_size)
+    plan = make_plan(config, options.vocab_size, options.gpu_memory * 1e9)
     estimator = plan.estimator(rates, share)
-    print(*describe(plan, estimator, describe_basis(rates, check, options.pairs)), sep="\n")
-    gpus, limit = options.gpus or config.parallel.ranks, options.gpu_memory * 1e9
-    print(*describe_layouts(estimator.fitting_layouts(config, gpus, limit), gpus, limit), sep="\n")
+    basis = describe_basis(plan, rates, check, options.pairs)
+    print(*describe(plan, estimator, basis), sep="\n")
+    gpus = options.gpus or config.parallel.ranks
+    layouts = estimator.fitting_layouts(plan.config, gpus)
+    print(*describe_layouts(layouts, gpus, plan.gpu_bytes), sep="\n")

@@ -20,5 +20,8 @@ class EarlierDefault(NamedTuple):
 
 EARLIER_DEFAULTS = {
     "model.slope_order": EarlierDefault("standard"),
-    "parallel.zero": EarlierDefault(None, ("parallel.pipeline",)),
+    "parallel.zero": EarlierDefault(
+        lambda stages, _: 1 if stages > 1 else 2, ("parallel.pipeline", "parallel.tensor")
+    ),
+    "train.dtype": EarlierDefault("float32"),
 }

@@ -132,6 +132,9 @@ class ModelConfig(_Options):  # type: ignore[misc]
 
     encoding: str = "alibi+qdecay"
     """A built-in encoding, or your own as `my_file.py:MyEncoding`."""
+    # Not the default of `ModelOptions`, which is what an export that lacks the key means.
+    slope_order: Literal["standard", "balanced"] = "balanced"
+    """Which head gets which of ALiBi's slopes. `balanced` evens out ranks that split the heads."""
     layer_encodings: list[str] = []
     """A pattern that repeats over the layers, in place of `encoding`: `[rope, rope, nope]`."""
     layer_windows: list[Annotated[Tokens, Field(ge=0, lt=1 << 31)]] = []

@@ -24,10 +24,7 @@ class ModelOptions:
         "none", "Let q, k and v see the tokens just before: `kv_shift`, `conv`, or `FILE.py:CLASS`."
     )
     local_mixing_options: dict[str, Any] = _option({}, "Keyword arguments for that class.")  # noqa: RUF009
-    slope_order: Literal["standard", "balanced"] = _option(
-        "standard",
-        "Which head gets which of ALiBi's slopes. `balanced` evens out ranks that split the heads.",
-    )
+    slope_order: Literal["standard", "balanced"] = _option("standard", "See `ModelConfig`.")
     sinks: bool = _option(False, "A learned logit for each head joins the softmax, with no value.")
     output_gate: bool = _option(
         False, "Multiply each head's output by a sigmoid of the layer's input."

@@ -7,7 +7,7 @@ import functools
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from .data import DataConfig
 from .earlier_defaults import EARLIER_DEFAULTS
@@ -27,6 +27,7 @@ INCIDENTAL = (
     *("train.compile", "train.recompute", "train.stop_after", "data.allow_repeats"),
 )
 UNTRAINED = ("model.length_scale", "model.trained_length")  # they act only after training
+PASS_TOKENS = 8192  # on one rank in a default micro-batch, until a GPU's memory says otherwise
 
 
 class ValidationConfig(Section):
@@ -102,6 +103,7 @@ class Config(Section):
     tracking: TrackingConfig = TrackingConfig()
     profile: ProfileConfig = ProfileConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
+    _pass_tokens: int = PrivateAttr(PASS_TOKENS)  # never stored: a run may resume on another GPU
 
     @model_validator(mode="after")
     def _derive(self) -> Self:
@@ -126,13 +128,27 @@ class Config(Section):
         per_rank = max(1, self.train.global_batch // self.parallel.data)
         # A pipeline idles unless each stage has several micro-batches.
         passes = 4 * self.parallel.pipeline if self.parallel.pipeline > 1 else 1
-        most = max(1, min(per_rank // passes, 8192 * self.parallel.context // self.train.seq_len))
+        fitting = self._pass_tokens * self.parallel.context // self.train.seq_len
+        most = max(1, min(per_rank // passes, fitting))
         return next(size for size in range(most, 0, -1) if per_rank % size == 0)
 
     @property
     def micro_batches(self) -> int:
         """Forward passes on one rank in a step."""
         return self.train.global_batch // (self.parallel.data * self.micro_batch)
+
+    def with_pass_tokens(self, tokens: int) -> Self:
+        """A copy whose default micro-batch gives a rank up to `tokens` tokens."""
+        config = self.model_copy()
+        config._pass_tokens = tokens
+        return config
+
+    @property
+    def zero_stage(self) -> int:
+        if self.parallel.zero != "auto":
+            return self.parallel.zero
+        # ZeRO-2 would reduce the gradients in every micro-batch.
+        return 1 if self.parallel.pipeline > 1 or self.micro_batches > 1 else 2
 
     def record(self) -> dict[str, Any]:
         """The settings as they may be stored: with no tracking URI, and no secret of a URL."""

@@ -1,8 +1,8 @@
 """The sections that shape a step: `attention`, `train` and `parallel`."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from .section import (
     BelowOne,
@@ -37,7 +37,7 @@ class TrainConfig(Section):
     global_batch: Annotated[Sequences, Field(ge=1)] = 8
     """Sequences in an optimizer step, over all ranks."""
     micro_batch: Annotated[Sequences, Field(ge=1)] | None = None
-    """Sequences in a forward pass on one rank. Default: as many as fit in 8,192 tokens."""
+    """Sequences in a forward pass on one rank. Default: what fills a GPU; on a CPU, 8K tokens."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     """`muon` takes attention's and the MLP's matrices, and leaves the rest to AdamW."""
     lr: NonNegative = 3e-4
@@ -78,8 +78,8 @@ class TrainConfig(Section):
     """Skip a step whose gradient norm is so many standard deviations above the mean. 0 is off."""
     spike_window: Annotated[Steps, Field(ge=4, le=10_000)] = 128
     """How many recent steps give that mean. Nothing is skipped before there are half as many."""
-    dtype: Literal["float32", "bfloat16"] = "float32"
-    """Of weights and activations. Master weights, gradient sums and gates are float32."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The type of weights and activations. `auto` is bfloat16 on a GPU, and float32 on a CPU."""
     compile: Annotated[bool | Literal["layers"] | None, bool_or("layers")] = None
     """Fuse norms, encodings, SwiGLU and the loss, or whole `layers`. Default: `true` on a GPU."""
     recompute: Annotated[bool | Literal["keep_attention"], bool_or("keep_attention")] = False
@@ -128,6 +128,11 @@ class TrainConfig(Section):
         return min(self.steps, self.stop_after or self.steps)
 
 
+def _zero_stage(value: Any) -> Any:
+    """Read a typed stage as a number, and `null` as `auto`."""
+    return {"1": 1, "2": 2, "3": 3, "None": "auto"}.get(str(value), value)
+
+
 class ParallelConfig(Section):
     data: Count = 1
     """Data-parallel ranks."""
@@ -139,14 +144,10 @@ class ParallelConfig(Section):
     """How they attend: keys go around a ring, are all gathered, or heads are traded for tokens."""
     pipeline: Count = 1
     """Pipeline stages."""
-    zero: Annotated[int, Field(ge=1, le=3)] | None = None
-    """The ZeRO stage: 1, 2 or 3. Default: 2, or 1 with pipeline stages."""
+    zero: Annotated[Literal["auto", 1, 2, 3], BeforeValidator(_zero_stage)] = "auto"
+    """The ZeRO stage. `auto` is 1 with a pipeline or several micro-batches, and 2 otherwise."""
     timeout: Positive = 1800.0
     """Seconds that a step may take before the run ends with each rank's stack."""
-
-    @property
-    def zero_stage(self) -> int:
-        return self.zero or (1 if self.pipeline > 1 else 2)
 
     @property
     def ranks(self) -> int:

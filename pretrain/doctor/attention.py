@@ -9,6 +9,7 @@ from torch import Tensor
 
 from decay_attention import attention, choose_backend
 from pretrain.config import Config
+from pretrain.training.fitting import with_dtype
 
 from .finding import Finding
 
@@ -18,7 +19,7 @@ TOLERANCE = {"float32": 1e-3, "bfloat16": 4e-2}
 
 def check(config: Config) -> Iterator[Finding]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    dtype, size = config.train.dtype, config.model.head_size or 0
+    dtype, size = with_dtype(config).train.dtype, config.model.head_size or 0
     inputs, d_out = random_inputs(getattr(torch, dtype), size, device)
     if config.attention.backend == "flash":  # it has no decay
         inputs = {name: inputs[name] for name in "qkv"}

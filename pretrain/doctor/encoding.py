@@ -7,13 +7,14 @@ from pretrain.hf.exporting.trial import try_rules
 from pretrain.model.encoding_trial import try_parts
 from pretrain.model.from_config import architecture_from
 from pretrain.model.user_code import load_user_code
+from pretrain.training.fitting import with_dtype
 
 from .finding import Finding
 
 
 def check(config: Config) -> Iterator[Finding]:
     user, sizes = load_user_code(config.model), architecture_from(config, 1)
-    try_parts(config, sizes, user.classes)
+    try_parts(with_dtype(config), sizes, user.classes)
     prefixes = {"encoding": ""}
     if sizes.local_mixing != "none":
         prefixes["local_mixing"] = "local mixing, "

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pretrain.config import Config
-from pretrain.planning.memory import memory
 from pretrain.planning.plan import make_plan
 from pretrain.planning.rates import Rates
 from pretrain.runs.metrics import read_metrics
@@ -28,7 +27,8 @@ def trial_of(config: Config, run_dir: Path) -> Config:
 
 
 def planned_seconds(trial: Config) -> float:
-    return make_plan(trial).estimator(Rates()).assess(trial).time.total
+    plan = make_plan(trial)
+    return plan.estimator(Rates()).assess(plan.config).time.total
 
 
 def beside_the_plan(trial: Config, on_gpus: bool) -> Iterator[Finding]:
@@ -55,7 +55,8 @@ def beside_the_plan(trial: Config, on_gpus: bool) -> Iterator[Finding]:
     else:
         yield Finding("ok", text)
 
-    held = memory(make_plan(trial).model, trial, "cuda" if on_gpus else "cpu").total / 1e9
+    plan = make_plan(trial)
+    held = (plan.on_gpu if on_gpus else plan.on_cpu).total / 1e9
     peak = rows[-1]["memory_gb"]
     yield Finding("ok", f"the fullest rank peaks at {peak:.1f} GB; the plan estimates {held:.1f}")
     if names := [name for name in rows[-1] if name.startswith("imbalance/")]:

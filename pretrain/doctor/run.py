@@ -9,13 +9,14 @@ from pretrain.planning import disk
 from pretrain.planning.plan import make_plan
 from pretrain.runs.folder import check_run_folder
 from pretrain.runs.lock import lock_holder
+from pretrain.training.fitting import with_dtype
 from pretrain.training.preflight import preflight
 
 from .finding import Finding
 
 
 def check(config: Config) -> Iterator[Finding]:
-    run_dir, plan = config.run_dir, make_plan(config)
+    run_dir, plan = config.run_dir, make_plan(with_dtype(config))
     check_run_folder(run_dir)
     if job := lock_holder(run_dir):
         yield Finding("warn", f"{run_dir} is in use by {job}", "wait, or choose another run_dir")

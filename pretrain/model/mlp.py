@@ -16,7 +16,7 @@ _LINEARS = MLPSubmodules(ColumnParallelLinear, linear_fc2=RowParallelLinear)
 def mlp_spec(settings: Config, device_type: str) -> Any:
     parallel = settings.parallel
     # Under ZeRO-3, autograd's views of the weight would keep it whole until the backward pass.
-    whole_weights = parallel.tensor == 1 and parallel.zero_stage < 3
+    whole_weights = parallel.tensor == 1 and parallel.zero != 3
     if device_type == "cpu" and whole_weights and not settings.train.compiles(device_type):
         return TwoProductMLP
     return ModuleSpec(MLP, submodules=_LINEARS)

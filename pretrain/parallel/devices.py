@@ -1,8 +1,11 @@
 """Divide this machine among processes that work apart."""
 
+import math
 import os
 
 import torch
+
+_GPU_SHARERS = "DECAY_PRETRAIN_GPU_SHARERS"  # how many processes may use each GPU at once
 
 
 def share_of_machine(slot: int, slots: int, gpus: int) -> dict[str, str]:
@@ -15,4 +18,12 @@ def share_of_machine(slot: int, slots: int, gpus: int) -> dict[str, str]:
         devices = visible.split(",") if visible else list(map(str, range(count)))
         own = (devices[n % count] for n in range(slot * gpus, (slot + 1) * gpus))
         share["CUDA_VISIBLE_DEVICES"] = ",".join(own)
+        if slots * gpus > count:
+            share[_GPU_SHARERS] = str(math.ceil(slots * gpus / count))
     return share
+
+
+def available_bytes(gpu: torch.device) -> float:
+    """The memory of a GPU that is free, up to this process's share of it."""
+    free, total = torch.cuda.mem_get_info(gpu)
+    return min(free, total / int(os.environ.get(_GPU_SHARERS, 1)))

@@ -26,12 +26,12 @@ def check_layout(config: Config) -> None:
         "train.global_batch", train.global_batch,
         "train.micro_batch × parallel.data", config.micro_batch * parallel.data,
     )  # fmt: skip
-    if parallel.pipeline > 1 and parallel.zero_stage > 1:
+    if parallel.pipeline > 1 and config.zero_stage > 1:
         raise UserError(
             f"parallel.zero={parallel.zero} needs DeepSpeed's own backward pass, and pipeline "
             "stages run megatron-core's; use parallel.zero=1, or parallel.pipeline=1"
         )
-    if train.compile == "layers" and parallel.zero_stage == 3:
+    if train.compile == "layers" and config.zero_stage == 3:
         raise UserError(
             "train.compile=layers would hold on to the weights that parallel.zero=3 frees; "
             "use train.compile=true, or parallel.zero=2"

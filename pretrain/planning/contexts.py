@@ -14,18 +14,21 @@ _TOKENS, _FEWEST_SEQUENCES, _MOST_SEQUENCES = 1 << 22, 16, 1024
 
 
 class Contexts(NamedTuple):
+    """How many keys each token of some sequences can attend to."""
+
     keys: np.ndarray  # [sequences, tokens]: those of its own document, up to and with the token
     mean: float  # over the tokens that have a target, as the metric `context` is
     by_source: dict[str, float]
 
 
 def one_document(config: Config) -> Contexts:
+    """The contexts of a sequence that one document fills."""
     length = config.train.seq_len
     return Contexts(np.arange(1, length + 1)[None], (length + 1) / 2, {})
 
 
 def sampled(config: Config) -> Contexts:
-    """The run's first sequences, which are as random as any."""
+    """Measure the contexts of the run's first sequences, which are as random as any."""
     train = config.train
     mix = Mix(open_sources(config.data), train.seq_len, config.seed, {})
     wanted = np.clip(_TOKENS // train.seq_len, _FEWEST_SEQUENCES, _MOST_SEQUENCES)

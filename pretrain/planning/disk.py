@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from pretrain.config import Config
-
-from .sizes import ModelSizes
+from pretrain.training.sizes import ModelSizes
 
 _OTHER_FILES = 4  # the manifest, the probe and the tokenizer's two
 
@@ -15,7 +14,7 @@ class Usage(NamedTuple):
 
 
 def checkpoint(model: ModelSizes, config: Config, with_optimizer: bool = True) -> Usage:
-    """Each rank writes one file of float32 weights, and one of the optimizer's state."""
+    """The size of one checkpoint. Each rank writes a file of weights and one of optimizer state."""
     size = round(4 * (1 + with_optimizer * model.optimizer_states) * model.trained)
     size += model.itemsize * (model.parameters - model.trained)
     own_classes = len(config.model.user_classes)
@@ -23,7 +22,7 @@ def checkpoint(model: ModelSizes, config: Config, with_optimizer: bool = True) -
 
 
 def kept_steps(config: Config) -> tuple[int, int]:
-    """When the run has ended: how many of the newest checkpoints, and of older milestones."""
+    """Count the newest checkpoints, and the older milestones, that a finished run keeps."""
     settings, last = config.checkpoint, config.train.steps
     periods = [x for x in (settings.every, settings.milestone_every) if x]
     newest, oldest = 1, last
@@ -33,7 +32,7 @@ def kept_steps(config: Config) -> tuple[int, int]:
 
 
 def all_checkpoints(model: ModelSizes, config: Config, extra: int = 0) -> Usage:
-    """When the run has ended, with `extra` whole ones more."""
+    """The size of the checkpoints that a finished run keeps, and of `extra` whole ones."""
     newest, milestones = kept_steps(config)
     whole = checkpoint(model, config)
     old = checkpoint(model, config, not config.checkpoint.milestone_weights_only)

@@ -1,24 +1,31 @@
-"""A plan, for people to read."""
+"""Turn a plan into the lines that `pretrain plan` prints."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pretrain.config import Config
 from pretrain.planning import disk
+from pretrain.tables import aligned
+from pretrain.training.fitting import USABLE_MEMORY
 
 from .layouts import Estimator, Layout
-from .memory import memory
+from .pairs import trained_off_share
 from .plan import Plan
 from .rates import GpuCheck, Rates
 from .traffic import traffic
 
 _LAYOUTS_SHOWN = 8
 _LONG_WINDOW = 8192  # tokens
-_RATES = {"weights": "weights", "decay": "attention with decay", "dense": "attention without"}
+_RATES = {
+    "weights": "weights",
+    "decay": "attention with decay",
+    "dense": "attention without",
+    "packed": "that on packed rows",
+}
 
 
 def describe(plan: Plan, estimator: Estimator, basis: Iterable[str]) -> Iterator[str]:
-    """`basis` says where the estimator's rates and pairs come from."""
+    """Describe a run's model, data, memory, time and disk. `basis` lists the assumptions."""
     config, model, train = plan.config, plan.model, plan.config.train
     yield (
         f"Model: {model.parameters:,} parameters, {model.embeddings:,} of them in embeddings and "
@@ -39,11 +46,11 @@ def describe(plan: Plan, estimator: Estimator, basis: Iterable[str]) -> Iterator
     yield from _context(plan)
 
     yield f"\nLayout: {config.parallel.ranks} ranks, {_keys(config)}"
-    on_gpu, on_cpu = (memory(model, config, device) for device in ("cuda", "cpu"))
-    yield f"\n{'Memory of the fullest rank':28}{'GPU (estimate)':>16}{'CPU':>12}"
-    rows = zip([*on_gpu._fields, "total"], *([*x, x.total] for x in (on_gpu, on_cpu)), strict=True)
-    for name, gpu, cpu in rows:
-        yield f"  {name:26}{_bytes(gpu):>16}{_bytes(cpu):>12}"
+    on_gpu, on_cpu = plan.on_gpu, plan.on_cpu
+    names = (f"  {name}" for name in (*on_gpu._fields, "total"))
+    rows = zip(names, *(map(_bytes, (*x, x.total)) for x in (on_gpu, on_cpu)), strict=True)
+    yield ""
+    yield from aligned([("Memory of the fullest rank", "GPU (estimate)", "CPU"), *rows], (1, 2))
     yield f"  Beside a GPU, a save pins {_bytes(on_cpu.saving)} or more of host memory a rank."
     sent = ", ".join(f"{x} {_bytes(y)}" for x, y in traffic(model, config)._asdict().items())
     yield f"\nSent by a rank in a step (estimate): {sent}"
@@ -105,12 +112,18 @@ def _time(plan: Plan, estimator: Estimator) -> Iterator[str]:
         yield f"  By parallel.context_method, the likely fastest first: {', '.join(methods)}."
 
 
-def describe_basis(rates: Rates, check: GpuCheck | None, run: Path | None) -> Iterator[str]:
-    yield (
-        f"The pairs are as {run} measured them."
-        if run
-        else "Gates are at their first values. Trained ones may reach further: give --pairs RUN."
-    )
+def describe_basis(
+    plan: Plan, rates: Rates, check: GpuCheck | None, run: Path | None
+) -> Iterator[str]:
+    """Say which of the estimate's pairs and rates were measured, and which are assumed."""
+    if run:
+        yield f"The pairs are as {run} measured them."
+    elif off := trained_off_share(plan.model, plan.config):
+        penalty = "with" if plan.config.train.reach_penalty else "without"
+        yield (
+            f"Gates are taken as trained {penalty} the reach penalty: {off:.0%} of queries have "
+            "no decay. For your own model's, give --pairs RUN."
+        )
     measured = check.rates if check else {}
     flops = (
         f"{_figure(getattr(rates, name) / 1e12)} for {text} "
@@ -125,24 +138,26 @@ def describe_basis(rates: Rates, check: GpuCheck | None, run: Path | None) -> It
 
 
 def describe_layouts(layouts: list[Layout], gpus: int, gpu_bytes: float) -> Iterator[str]:
-    machine = f"{gpus} × {_bytes(gpu_bytes)}"
+    """List the fastest layouts, each with the keys that choose it."""
+    machine = f"{gpus} × {_bytes(gpu_bytes)} with {1 - USABLE_MEMORY:.0%} to spare"
     if not layouts:
         yield f"\nNo layout fits {machine} (estimate). Try more --gpus, or another global_batch."
         return
     yield f"\n{len(layouts)} layouts fit {machine}. The likely fastest first (estimates):"
-    yield f"  {'step':>9}{'memory':>10}{'idle':>6}  keys"
-    for config, held, time in layouts[:_LAYOUTS_SHOWN]:
-        idle = time.idle / time.total
-        yield f"  {_seconds(time.total):>9}{_bytes(held):>10}{idle:6.0%}  {_keys(config)}"
+    rows = [
+        (_seconds(time.total), _bytes(held), f"{time.idle / time.total:.0%}", _keys(config))
+        for config, held, time in layouts[:_LAYOUTS_SHOWN]
+    ]
+    yield from (f"  {x}" for x in aligned([("step", "memory", "idle", "keys"), *rows], range(3)))
 
 
 def _keys(config: Config) -> str:
-    """As overrides, ready to paste."""
+    """The config's layout as overrides, ready to paste."""
     parallel = config.parallel.model_dump(include={"data", "tensor", "context", "pipeline"})
     keys = [f"parallel.{name}={size}" for name, size in parallel.items()]
     keys += [
         f"parallel.context_method={config.parallel.context_method}",
-        f"parallel.zero={config.parallel.zero_stage}",
+        f"parallel.zero={config.zero_stage}",
         f"train.micro_batch={config.micro_batch}",
     ]
     return " ".join([*keys, f"train.recompute={str(config.train.recompute).lower()}"])

@@ -11,19 +11,23 @@ from pretrain.config import Config
 from pretrain.data.packed_windows import PackedWindows
 from pretrain.model.from_config import architecture_from
 from pretrain.runs.init_from import find_start
+from pretrain.training.fitting import filling_gpu, with_dtype
+from pretrain.training.memory import Memory, memory
 from pretrain.training.preflight import check_config
+from pretrain.training.sizes import ModelSizes
 
 from .contexts import Contexts, one_document, sampled
 from .layouts import Estimator
-from .pairs import Pairs
-from .rates import Rates
-from .sizes import ModelSizes
+from .pairs import Pairs, trained_off_share
+from .rates import GPU_BYTES, Rates
 
 # The presets' tokenizer, so that they can be planned at once and offline.
 _KNOWN_VOCABULARIES = {"openai-community/gpt2": 50_257}
 
 
 class SourcePlan(NamedTuple):
+    """How much a run takes from one source, and how much that source has."""
+
     name: str
     share: float
     tokens: float  # that the run takes from it
@@ -33,21 +37,27 @@ class SourcePlan(NamedTuple):
 
 
 class Plan(NamedTuple):
-    config: Config
+    """A run's model, data and memory, from which its time is estimated."""
+
+    config: Config  # with the dtype and the micro-batch that a GPU would get
     model: ModelSizes
     vocabulary_from: str
     tokens: int
     sources: list[SourcePlan]
     contexts: Contexts | None  # None until all the data is prepared
+    gpu_bytes: float
+    on_gpu: Memory
+    on_cpu: Memory
 
     def estimator(self, rates: Rates, share: float | None = None) -> Estimator:
-        """`share` is that of the pairs, if a run has measured it."""
-        contexts = self.contexts or one_document(self.config)
-        return Estimator(self.model, Pairs(self.model, self.config, contexts, share), rates)
+        """An estimator for trained gates, or for a measured `share` of the causal triangle."""
+        config, model = self.config, self.model
+        contexts, off = self.contexts or one_document(config), trained_off_share(model, config)
+        return Estimator(model, Pairs(model, config, contexts, off, share), rates, self.gpu_bytes)
 
 
-def make_plan(config: Config, vocab_size: int | None = None) -> Plan:
-    """Raises `UserError` for a config that could not train, and writes nothing."""
+def make_plan(config: Config, vocab_size: int | None = None, gpu_bytes: float = GPU_BYTES) -> Plan:
+    """Plan a run on GPUs of `gpu_bytes`. Raises `UserError` if the config could not train."""
     user, _ = check_config(config, for_gpu=True)
     tokens = config.train.steps * config.train.global_batch * config.train.seq_len
     settings = config.data.named_sources()
@@ -63,12 +73,19 @@ def make_plan(config: Config, vocab_size: int | None = None) -> Plan:
         taken = share * tokens * (1 - padding)
         sources.append(SourcePlan(name, share, taken, dataset, available, padding))
     size, origin = (vocab_size, "--vocab-size") if vocab_size else _vocabulary(config, sources)
-    model = ModelSizes(config, architecture_from(config, size), user.classes)
+    sizes = architecture_from(config, size)
     ready = sources and all(x.dataset and (x.available or not x.share) for x in sources)
-    return Plan(config, model, origin, tokens, sources, sampled(config) if ready else None)
+    contexts = sampled(config) if ready else None
+    for_cpu, for_gpu = (with_dtype(config, x) for x in (False, True))
+    on_cpu = memory(ModelSizes(for_cpu, sizes, user.classes), for_cpu, "cpu")
+    model = ModelSizes(for_gpu, sizes, user.classes)
+    config = filling_gpu(for_gpu, model, gpu_bytes)
+    on_gpu = memory(model, config, "cuda")
+    return Plan(config, model, origin, tokens, sources, contexts, gpu_bytes, on_gpu, on_cpu)
 
 
 def _vocabulary(config: Config, sources: list[SourcePlan]) -> tuple[int, str]:
+    """The size of the vocabulary, and where that comes from."""
     if config.init_from:
         return find_start(config).architecture.vocab_size, "init_from"
     if dataset := next((source.dataset for source in sources if source.dataset), None):

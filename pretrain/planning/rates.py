@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from pretrain.errors import UserError
 
 NODE = 8  # GPUs
+GPU_BYTES = 80e9
 _RESULTS = "results.json"
 _DENSE_KERNELS = ("sdpa_ms", "cudnn_ms", "flash-attn_ms")
 
@@ -21,9 +22,10 @@ class Rates(NamedTuple):
     packed: float = 250e12  # the same under a window or over several documents, by FlashAttention-2
     inside: float = 200e9  # a node
     between: float = 25e9  # nodes
+    host: float = 12 / 25e-3  # layers a second that the host issues, forward and backward
 
     def link(self, stride: int, size: int, collective: bool) -> float:
-        """For a group of `size` ranks that lie `stride` apart.
+        """Bytes a second for each rank, in a group of `size` ranks that lie `stride` apart.
 
         A gather or a reduction leaves a node by the links of all the group's ranks there.
         """
@@ -33,12 +35,14 @@ class Rates(NamedTuple):
 
 
 class GpuCheck(NamedTuple):
+    """What `plan` takes from the results of tools/gpu_check.py."""
+
     rates: dict[str, float]  # the fields of `Rates` that it measured
     small: bool  # it ran on a CPU, at tiny sizes
 
 
 def read_gpu_check(path: Path) -> GpuCheck:
-    """`path` is the folder that tools/gpu_check.py wrote, or the results in it."""
+    """Read the measured rates from tools/gpu_check.py's folder, or from the results in it."""
     file = path / _RESULTS if path.is_dir() else path
     remedy = "give the --out folder of tools/gpu_check.py"
     try:

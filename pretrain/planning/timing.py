@@ -3,15 +3,15 @@
 from typing import NamedTuple
 
 from pretrain.config import Config
+from pretrain.training.sizes import ModelSizes
 
 from .pairs import Pairs
 from .rates import Rates
-from .sizes import ModelSizes
 from .traffic import traffic
 
 
 class StepTime(NamedTuple):
-    """Seconds, on the slowest rank."""
+    """The parts of a step's time on the slowest rank, in seconds."""
 
     weights: float
     attention: float  # if it fell evenly on the ranks
@@ -20,6 +20,7 @@ class StepTime(NamedTuple):
     context: float
     zero: float
     pipeline: float
+    host: float  # the wait for the host to issue the work
     idle: float  # while the pipeline fills and drains
 
     @property
@@ -40,8 +41,9 @@ def step_time(model: ModelSizes, config: Config, pairs: Pairs, rates: Rates) -> 
     flops = 4 * (3 + (train.recompute is True)) * model.q * tokens  # a pair has two products
     attention = busiest = remote = 0.0
     for kind in pairs.in_layout(config):
-        is_dense = not kind.decays and config.attention.backend != "triton"
-        seconds = flops / (rates.dense if is_dense else rates.decay)
+        seconds = flops / rates.decay
+        if not kind.decays and config.attention.backend != "triton":
+            seconds = flops * (kind.packed / rates.packed + (1 - kind.packed) / rates.dense)
         attention += seconds * kind.mean
         busiest += seconds * kind.busiest
         remote += seconds * kind.busiest * kind.remote
@@ -52,13 +54,16 @@ def step_time(model: ModelSizes, config: Config, pairs: Pairs, rates: Rates) -> 
         first = min(context / (parallel.context - 1), busiest - remote)
         context = max(0, context - first - remote)
     passes_time = weights + busiest + tensor + context + pipeline
-    idle = passes_time * (parallel.pipeline - 1) / config.micro_batches
-    return StepTime(weights, attention, busiest - attention, tensor, context, zero, pipeline, idle)
+    issued = config.micro_batches * sizes.layers / parallel.pipeline
+    host = max(0, issued * (3 + bool(train.recompute)) / 3 / rates.host - passes_time)
+    idle = (passes_time + host) * (parallel.pipeline - 1) / config.micro_batches
+    imbalance = busiest - attention
+    return StepTime(weights, attention, imbalance, tensor, context, zero, pipeline, host, idle)
 
 
 def _sending(model: ModelSizes, config: Config, rates: Rates) -> list[float]:
-    """Ranks are numbered by tensor, context, data, then pipeline."""
-    parallel = config.parallel
+    """The seconds that each kind of `Traffic` takes."""
+    parallel = config.parallel  # ranks are numbered by tensor, context, data, then pipeline
     tensor, replicas = parallel.tensor, parallel.context * parallel.data
     links = (
         rates.link(1, tensor, collective=True),

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from decay_attention.ring import gradient_tokens_sent, tokens_sent
 from pretrain.config import Config
-
-from .sizes import EncodingCost, ModelSizes, PipelineStage, pipeline_stages
+from pretrain.training.sizes import EncodingCost, ModelSizes, PipelineStage, pipeline_stages
 
 
 class Traffic(NamedTuple):
+    """The bytes that a rank sends in a step, by the kind of parallelism that needs them."""
+
     tensor: float
     context: float
     zero: float
@@ -17,8 +18,8 @@ class Traffic(NamedTuple):
 
 
 def traffic(model: ModelSizes, config: Config) -> Traffic:
-    """Of the rank that sends most. Under a window, that is not at an end of the zigzag."""
-    middle = (config.parallel.context - 1) // 2
+    """The traffic of the rank that sends most."""
+    middle = (config.parallel.context - 1) // 2  # under a window, the zigzag's ends send less
     return max((sent_by(model, config, x, middle) for x in pipeline_stages(model, config)), key=sum)
 
 
@@ -61,7 +62,7 @@ def _context(model: ModelSizes, config: Config, stage: PipelineStage, rank: int)
 def _for_a_key(
     model: ModelSizes, config: Config, encoding: EncodingCost, window: int | None
 ) -> tuple[float, float]:
-    """Its bytes in all passes, and those of its gradients, for each rank that gets it."""
+    """The bytes of sending one key to one rank in all passes, and those of its gradients."""
     vectors, exposure, clock = _values(model, config, encoding)[1:]
     indices = 1 + bool(window) + bool(encoding.decay and not clock)  # document, position, clock
     key = model.itemsize * vectors + 4 * exposure + 8 * (clock + indices)
@@ -70,7 +71,7 @@ def _for_a_key(
 
 
 def _for_heads(model: ModelSizes, config: Config, encoding: EncodingCost) -> float:
-    """Bytes a token. Attention's inputs and its output travel once, and so do their gradients."""
+    """The bytes that all-to-all sends for a token: attention's inputs, output and gradients."""
     heads, vectors, exposure, clock = _values(model, config, encoding)
     size, queries = config.parallel.context, heads * model.sizes.head_size
     gates = 4 * (heads * bool(encoding.decay) + exposure) + 8 * clock
@@ -80,7 +81,7 @@ def _for_heads(model: ModelSizes, config: Config, encoding: EncodingCost) -> flo
 
 
 def _values(model: ModelSizes, config: Config, encoding: EncodingCost) -> list[float]:
-    """A token's query heads, and its values in k and v, in exposure and in clock, on one rank."""
+    """Count a token's query heads on one rank, and its values in k and v, exposure and clock."""
     heads, kv_heads = model.sizes.heads, model.sizes.kv_heads
     whole = (heads, 2 * model.kv, encoding.exposure * kv_heads, encoding.clock * heads)
     return [count / config.parallel.tensor for count in whole]
@@ -88,10 +89,10 @@ def _values(model: ModelSizes, config: Config, encoding: EncodingCost) -> list[f
 
 def _zero(model: ModelSizes, config: Config, stage: PipelineStage) -> float:
     gradients, passes = 4 * stage.trained, config.micro_batches
-    if config.parallel.zero_stage == 3:
+    if config.zero_stage == 3:
         sent = passes * (gradients + 2 * model.itemsize * stage.parameters)
     else:  # DeepSpeed all-reduces its buckets, which is twice a reduce-scatter
-        reductions = passes if config.parallel.zero_stage == 2 else 1
+        reductions = passes if config.zero_stage == 2 else 1
         sent = reductions * 2 * gradients + model.itemsize * stage.trained
     return sent * _others(stage.replicas)
 

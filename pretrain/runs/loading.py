@@ -50,7 +50,7 @@ def _kept_settings(settings: dict[str, Setting], config: Config, run: Path) -> d
     for key, earlier in EARLIER_DEFAULTS.items():
         given = settings.get(key)
         is_old_null = given and given.value is None and callable(earlier.value)
-        is_stated = given and not is_from_preset(given) and not is_old_null
+        is_stated = given and given.value != "auto" and not (is_from_preset(given) or is_old_null)
         # Another run of the sweep may have its value from a row that this run is not in.
         is_swept = run != config.run_dir and any(f"{key}=" in row for row in config.sweep)
         suits = all(stored[x] == str(now[x]) for x in earlier.depends_on)

@@ -25,10 +25,10 @@ def build_engine(model: Transformer, config: Config) -> Any:
     groups = _parameter_groups(model, config, optimizer)
 
     bucket = bucket_size(sum(parameter.numel() for parameter in model.parameters()))
-    zero = {"stage": parallel.zero_stage, "reduce_bucket_size": bucket}
+    zero = {"stage": config.zero_stage, "reduce_bucket_size": bucket}
     # Overlap costs a wait for the device after each backward pass, and one replica sends nothing.
-    zero["overlap_comm"] = parallel.zero_stage > 1 and model.replicas.size() > 1
-    if parallel.zero_stage == 3:
+    zero["overlap_comm"] = config.zero_stage > 1 and model.replicas.size() > 1
+    if config.zero_stage == 3:
         # A layer is gathered whole, since an encoding may use its parts without calling them.
         deepspeed.utils.set_z3_leaf_modules(model, [TransformerLayer])
         zero |= {"stage3_prefetch_bucket_size": bucket, "stage3_max_reuse_distance": 0}

@@ -29,6 +29,9 @@ from pretrain.runs.folder import check_fresh_start, check_run_folder
 from pretrain.runs.rewinding import rewind_target
 from pretrain.tracking.choosing import training_destinations
 
+from .fitting import filling_gpu, with_dtype
+from .sizes import ModelSizes
+
 
 class RunSpec(NamedTuple):
     """A config that has passed its checks, with all that it names opened."""
@@ -68,6 +71,11 @@ class RunSpec(NamedTuple):
         """`config.train`, with the warm-up that the run has."""
         return self.config.train.model_copy(update={"warmup_steps": self.metadata.warmup_steps})
 
+    def filling_gpu(self, gpu_bytes: float) -> "RunSpec":
+        """This spec, with a default micro-batch that fills a GPU with so much memory."""
+        model = ModelSizes(self.config, self.architecture, self.user_code.classes)
+        return self._replace(config=filling_gpu(self.config, model, gpu_bytes))
+
     @property
     def unsaved_length_scale(self) -> str | None:
         """A notice, if the scale or the cutoff is new, and no step is left in which to save it."""
@@ -78,6 +86,7 @@ class RunSpec(NamedTuple):
 
 def check_config(config: Config, for_gpu: bool | None = None) -> tuple[UserCode, str]:
     """The checks that need no data. Return the user's own classes, and the attention backend."""
+    config = with_dtype(config, for_gpu)
     check_layout(config)
     training_destinations(config)
     user = load_user_code(config.model)
@@ -127,6 +136,7 @@ def preflight(
     config: Config, for_gpu: bool | None = None, steering: Steering = NO_STEERING
 ) -> RunSpec:
     """Raises `UserError` or `DataError`, and writes nothing."""
+    config = with_dtype(config, for_gpu)
     user, backend = check_config(config, for_gpu)
     check_run_folder(config.run_dir)
     sources = open_sources(config.data)

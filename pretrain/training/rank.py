@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 from pretrain.config import Config
 from pretrain.config.steering import NO_STEERING, Steering
 from pretrain.errors import RESUME_ME, Failure, StoppedError, UserError
+from pretrain.parallel.devices import available_bytes
 from pretrain.parallel.failure import explain
 from pretrain.parallel.imports import importing_frameworks
 from pretrain.parallel.watchdog import Watchdog, startup_timeout
@@ -87,10 +88,13 @@ class _Rank:
                 self._take_folder()
         self.owns_folder, self.watchdog.on_poll = True, self._exit_if_rank_left
         check_devices(self.channel, device)
+        # Read before the model takes any. All ranks must choose one micro-batch.
+        gpus = self.channel.gather(available_bytes(device)) if device.type == "cuda" else []
+        self.gpu_bytes = min(gpus, default=None)
         spec = self._agreed_spec(steering)
         with self.channel.sharing_errors():
             here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            check_fit(self.config, spec.architecture.vocab_size, here)
+            check_fit(spec.config, spec.architecture.vocab_size, here)
         with importing_frameworks():
             from pretrain.parallel.groups import form_groups
 
@@ -104,7 +108,7 @@ class _Rank:
         self._check_lock()
         with self.channel.sharing_errors():
             if self.number == 0:
-                go_back(self.config, trainer.step, spec.metadata.phases, spec.rewinds)
+                go_back(spec.config, trainer.step, spec.metadata.phases, spec.rewinds)
         if spec.resume and trainer.step != spec.resume.step:  # that one proved to be damaged
             trainer.set_spec(self._agreed_spec(steering))
         return trainer
@@ -154,7 +158,7 @@ class _Rank:
             raise SharedError(
                 f"not all ranks see the checkpoints in {config.run_dir}; it must be shared"
             )
-        return spec
+        return spec if self.gpu_bytes is None else spec.filling_gpu(self.gpu_bytes)
 
     def _take_folder(self) -> None:
         run_dir = self.config.run_dir

@@ -94,8 +94,8 @@ def _opening_lines(spec: RunSpec, step: int) -> Iterator[str]:
     yield (
         f"{'Resuming' if step else 'Training'} {sizes.encoding_label} in {config.run_dir}: "
         f"data {parallel.data} × context {parallel.context}{method} × tensor {parallel.tensor} × "
-        f"pipeline {parallel.pipeline}, ZeRO-{parallel.zero_stage}, {train.dtype}, "
-        f"attention backend {spec.backend}"
+        f"pipeline {parallel.pipeline}, micro-batch {config.micro_batch}, "
+        f"ZeRO-{config.zero_stage}, {train.dtype}, attention backend {spec.backend}"
     )
     if parallel.context == 1 and parallel.context_method != "ring":
         yield "parallel.context_method has no effect with parallel.context=1."
@@ -131,8 +131,6 @@ def _opening_lines(spec: RunSpec, step: int) -> Iterator[str]:
             yield "model.rope has no effect on this encoding, unless it reads site.rope."
     if train.reach_penalty and not sizes.cutoff:
         yield "train.reach_penalty has no cutoff here, which can cost recall at longer lengths."
-    if model.slope_order != "standard" and not (user or any(x.decay for x in model.parts)):
-        yield "model.slope_order has no effect on this encoding."
     if step >= spec.last_step:
         yield from filter(None, [spec.unsaved_length_scale])
     elif spec.resume and (before := spec.resume.architecture.length_scale) != sizes.length_scale:

@@ -82,7 +82,7 @@ def _load(trainer: Trainer, checkpoint: Checkpoint, with_optimizer: bool) -> Non
 def copy_pieces(trainer: Trainer) -> list[tuple[Piece, Tensor]]:
     """Copy this rank's pieces to the CPU, such that all ranks together have each value once."""
     replicated = set()
-    if trainer.spec.config.parallel.zero_stage < 3:
+    if trainer.spec.config.zero_stage < 3:
         replicated = {part for x, parts in trainer.shards if not x.requires_grad for part in parts}
     copies = []
     for piece, values in held_pieces(trainer.engine, trainer.shards, trainer.optimizer):

@@ -60,7 +60,7 @@ def train(config: Config, steering: Steering = NO_STEERING) -> None:
         elif stop_requested():
             raise StoppedError
         else:
-            check_fit(config, spec.architecture.vocab_size, ranks)
+            check_fit(spec.config, spec.architecture.vocab_size, ranks)
             start_ranks(ranks, serve_rank, config, steering)
         finish_evaluations(config)
 

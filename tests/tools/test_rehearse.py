@@ -13,9 +13,9 @@ from decay_attention.operators import forward_operator
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
 from pretrain.model.builtin_encodings import Constant
 from pretrain.planning.plan import make_plan
-from pretrain.planning.sizes import pipeline_stages
 from pretrain.planning.traffic import sent_by
 from pretrain.runs.loading import load_config
+from pretrain.training.sizes import pipeline_stages
 from tests.pretrain.small_runs import HYBRID, PENALTY, USER_ENCODING, USER_MIXING
 from tests.ranks import on_ranks
 from tests.test_docs import ROOT
@@ -136,8 +136,8 @@ def test_a_tensor_left_on_the_cpu_fails():
     assert "on cpu, where the others are on meta" in found["stderr"]
 
 
-def test_the_largest_preset_stays_within_its_budget():
-    (found,) = rehearsed("64k-64xh100")
+def test_the_largest_model_stays_within_its_budget():
+    (found,) = rehearsed("64k-64xh100 parallel.data=4 parallel.tensor=4 parallel.context=4")
     assert (found["code"], found["host_reads"], found["backend"]) == (0, 0, "triton")
     assert found["launches"] <= 14_000
     assert 0 < found["sends"] <= 400

@@ -134,6 +134,7 @@ def model_section(config: Any) -> ModelConfig:
         keys |= {
             "head_size": keys["head_size"] or config.hidden_size // config.num_attention_heads,
             "encoding": "rope",
+            "slope_order": "standard",  # a decay added later keeps like slopes on shared keys
             "layer_encodings": _layer_encodings(config),
             "layer_windows": _layer_windows(config),
             "trained_length": getattr(config, "trained_length", None),  # our exports have it

@@ -94,7 +94,7 @@ def _import(source: SourceModel, out: Path, hub_name: str | None) -> Architectur
 def _settings(config: Any) -> Config:
     model = model_section(config)
     length = {"seq_len": model.trained_length} if model.trained_length else {}
-    settings = Config.model_validate({"model": model, "train": length})
+    settings = Config.model_validate({"model": model, "train": length | {"dtype": "float32"}})
     if isinstance(config, DecayConfig):
         settings.attention.tolerance = config.attention_tolerance
     elif not length:

@@ -38,7 +38,7 @@ def test_each_keys_type_decides_what_its_text_means(tmp_path, encoding):
         ("train:\n  lr: 0.1\ntrain.lr: 0.2\n", "my.yaml:3: train.lr is already set on line 2"),
         ("train:\n  lr: fast\n", "my.yaml:2: train.lr is 'fast', but should be a valid number"),
         ("train:\n  lr: nan\n", "my.yaml:2: train.lr is 'nan', but should be a finite number"),
-        ("train:\n  dtype: fp16\n", "should be 'float32' or 'bfloat16'"),
+        ("train:\n  dtype: fp16\n", "should be 'auto', 'float32' or 'bfloat16'"),
         ("train:\n  lr: [1, 2]\n", "my.yaml:2: train.lr takes one value"),
         ("train:\n\tlr: 1\n", "indent with spaces"),
         ("train: 3\n", "my.yaml:1: train must hold `key: value` lines"),

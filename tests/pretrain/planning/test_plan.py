@@ -4,7 +4,6 @@ from pretrain.checkpoint.finding import latest_checkpoint
 from pretrain.cli.main import main
 from pretrain.config.files import shipped
 from pretrain.planning import disk
-from pretrain.planning.memory import memory
 from pretrain.planning.plan import make_plan
 from pretrain.planning.rates import Rates
 from pretrain.planning.traffic import traffic
@@ -41,8 +40,12 @@ def bytes_sent(config):
 
 
 def test_the_plan_counts_what_a_rank_sends(data, tmp_path):
-    keys = ["model.width=128", "model.mlp_width=256", "train.micro_batch=2"]
-    layouts = ["parallel.data=2", "parallel.context=2 parallel.zero=1", "parallel.pipeline=2"]
+    keys = ["model.width=128", "model.mlp_width=256", "train.micro_batch=2", "train.dtype=float32"]
+    layouts = [
+        "parallel.data=2 parallel.zero=2",
+        "parallel.context=2 parallel.zero=1",
+        "parallel.pipeline=2",
+    ]
     ring = "parallel.context=2 parallel.zero=1 train.only_gates=true train.recompute"
     layouts += [f"{ring}=true", f"{ring}=keep_attention"]
     layouts += [f"{ring}=false parallel.context_method=all_to_all"]
@@ -61,11 +64,14 @@ def test_presets_have_their_sizes(preset, parameters):
 
 
 @pytest.mark.parametrize("preset", shipped())
-def test_every_preset_is_planned_to_fit_an_h100(preset):
-    config = load_config(preset)
-    assert memory(make_plan(config).model, config, "cuda").total < 80e9
-    parallel = config.parallel
-    assert parallel.zero_stage == 1 or config.micro_batches == 1 or parallel.ranks == 1
+def test_every_preset_is_planned_with_a_margin_and_a_gpus_near_its_best_layout(preset):
+    plan = make_plan(load_config(preset))
+    assert plan.on_gpu.total <= 0.8 * 80e9
+    if "H100" in shipped()[preset].read_text():
+        estimator = plan.estimator(Rates())
+        best = estimator.fitting_layouts(plan.config, plan.config.parallel.ranks)[0]
+        own = estimator.assess(plan.config).time
+        assert own.total <= 1.1 * best.time.total and own.host == 0
 
 
 def test_epochs_allow_for_best_fit_s_padding(data, tmp_path, capsys):
@@ -97,4 +103,4 @@ def test_each_layout_offered_can_be_pasted(data, tmp_path, capsys):
     for row in rows:
         assert preflight(load_config("tiny", keys + row.split()[5:])).config.parallel.ranks == 8
     config = load_config("64k-64xh100")
-    assert not make_plan(config).estimator(Rates()).fitting_layouts(config, 1, 80e9)
+    assert not make_plan(config).estimator(Rates()).fitting_layouts(config, 1)

@@ -19,17 +19,18 @@ from pretrain.planning.traffic import traffic
 from pretrain.runs.loading import load_config
 from tests.pretrain.small_runs import in_layout, metrics_of, small_config
 
-RATES = Rates(weights=4e14, decay=2e14, dense=5e14, inside=1e11, between=1e10)
+RATES = Rates(weights=4e14, decay=2e14, dense=5e14, packed=2e14, inside=1e11, between=1e10)
+SPLIT_HEADS = "parallel.data=4 parallel.tensor=4 parallel.context=4 parallel.zero=1"
 
 
 def estimate(preset, keys, share=None):
     config = load_config(preset, keys.split())
     plan = make_plan(config)
-    return plan, plan.estimator(RATES, share).assess(config).time
+    return plan, plan.estimator(RATES, share).assess(plan.config).time
 
 
 def test_a_dense_step_takes_its_flops_and_its_bytes():
-    keys = "model.encoding=rope parallel.context_method=all_gather"
+    keys = f"{SPLIT_HEADS} model.encoding=rope parallel.context_method=all_gather"
     plan, time = estimate("64k-64xh100", keys)
     tokens, sent = 64 * 65_536 / 64, traffic(plan.model, plan.config)
     weights = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14_336) + 50_257 * 4096
@@ -41,7 +42,7 @@ def test_a_dense_step_takes_its_flops_and_its_bytes():
         "zero": sent.zero / 2e10,
     }
     assert time._asdict() == pytest.approx(
-        {"imbalance": 0, "pipeline": 0, "idle": 0} | expected, rel=1e-3, abs=1e-9
+        {"imbalance": 0, "pipeline": 0, "host": 0, "idle": 0} | expected, rel=1e-3, abs=1e-9
     )
 
 
@@ -53,6 +54,36 @@ def test_a_pipeline_waits_to_fill_and_recompute_adds_a_forward_pass():
     assert 1.25 < again.weights / plain.weights < 4 / 3  # the output layer does not run again
 
 
+def test_a_step_is_no_faster_than_the_host_issues_it():
+    time = estimate("125m", "train.micro_batch=1")[1]
+    assert time.host > 0 and time.total == pytest.approx(128 * 12 / RATES.host)
+
+
+def test_packed_rows_and_windows_get_the_slower_stock_kernel():
+    plan = make_plan(load_config("125m", ["model.encoding=rope"]))
+    whole, halves = np.arange(1, 4097), np.tile(np.arange(1, 2049), 2)
+
+    def seconds(*rows):
+        estimator = plan._replace(contexts=Contexts(np.stack(rows), 0, {})).estimator(RATES)
+        return estimator.assess(plan.config).time.attention
+
+    assert seconds(halves) / seconds(whole) == pytest.approx(5 / 2 / 2, rel=1e-2)
+    assert seconds(whole, halves) == pytest.approx((seconds(whole) + seconds(halves)) / 2)
+    windowed = estimate("125m", "model.encoding=rope model.layer_windows=[4096]")[1]
+    assert windowed.attention / seconds(whole) == pytest.approx(5 / 2)
+
+
+def test_gates_are_taken_as_trained_with_or_without_the_penalty():
+    def share(keys):
+        return make_plan(load_config("64k-8xh100", keys.split())).estimator(RATES).pairs.share
+
+    penalty = "train.reach_penalty=0.3 train.reach_penalty_start="
+    plain, penalised, half = map(share, ("", f"{penalty}0", f"{penalty}0.5"))
+    # The `recall` preset's seeds keep 20% to 31% at 64K with no penalty, and up to 8.4% with it.
+    assert 0.20 < plain < 0.31 and share("model.encoding=alibi") < penalised < 0.1
+    assert half == pytest.approx((plain + penalised) / 2, rel=0.01)
+
+
 def test_pruning_uncovers_the_rings_transfers():
     dense, pruned = (estimate("64k-8xh100", f"model.encoding={x}")[1] for x in ("rope", "alibi"))
     assert dense.context == 0 < pruned.context
@@ -61,9 +92,10 @@ def test_pruning_uncovers_the_rings_transfers():
 
 @pytest.mark.parametrize(
     ("preset", "keys"),
-    [("64k-64xh100", ""), ("64k-8xh100", "parallel.context_method=all_to_all")],
+    [("64k-64xh100", SPLIT_HEADS), ("64k-8xh100", "parallel.context_method=all_to_all")],
 )
 def test_the_presets_ranks_are_balanced(preset, keys):
+    keys += " model.encoding=alibi"  # queries with no decay would hide the slopes' part
     balanced, standard = (
         estimate(preset, f"{keys} {order}")[1] for order in ("", "model.slope_order=standard")
     )
@@ -137,11 +169,14 @@ def test_measured_rates_replace_assumed_ones(tmp_path, capsys):
 
     race = {"computed_tflops": 150, "sdpa_ms": None}
     (tmp_path / "results.json").write_text(
-        check_with(step=[race | {"computed_tflops": 225}], attention=[race])
+        check_with(
+            step=[race | {"computed_tflops": 225}], attention=[race, race | {"workload": "packed"}]
+        )
     )
     slower, output = seconds(f"--gpu-check={tmp_path}")
     assert slower == pytest.approx(2 * seconds()[0], rel=0.01)
     assert "225 for weights (measured)" in output and "without (assumed)" in output
+    assert "150 for that on packed rows (measured)" in output
 
 
 @pytest.mark.parametrize(

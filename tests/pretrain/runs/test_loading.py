@@ -15,21 +15,23 @@ from pretrain.pipeline.sweep import expand
 from pretrain.runs.folder import IDENTITY, open_run_folder
 from pretrain.runs.loading import load_config
 from pretrain.runs.planned import read_planned
+from pretrain.training.fitting import with_dtype
 from pretrain.training.preflight import preflight
 from tests.pretrain.small_runs import in_layout, metrics_of, small_config
 
 
 def began_in_the_release(run, *keys):
     """It had no `model.slope_order`, and left `parallel.zero` to its default."""
-    old = ["model.slope_order=standard", "parallel.zero=null", f"run_dir={run}"]
+    old = ["model.slope_order=standard", "train.dtype=bfloat16", f"run_dir={run}"]
     open_run_folder(load_config("125m", [*keys, *old]), 0)
     record = json.loads((run / IDENTITY).read_text())
     del record["starts"][0]["changes"]["model.slope_order"]
+    record["starts"][0]["changes"]["parallel.zero"] = "None"
     (run / IDENTITY).write_text(json.dumps(record))
 
 
 def choices(config):
-    return config.model.slope_order, config.parallel.zero_stage
+    return config.model.slope_order, config.zero_stage
 
 
 def test_stored_defaults_beat_the_preset_and_not_the_user(tmp_path):
@@ -39,6 +41,15 @@ def test_stored_defaults_beat_the_preset_and_not_the_user(tmp_path):
     assert choices(load_config("125m", [old])) == ("standard", 2)
     assert choices(load_config("125m", [new])) == ("balanced", 1)
     assert choices(load_config("125m", [old, "parallel.zero=1"])) == ("standard", 1)
+
+
+def test_a_run_keeps_its_dtype_on_another_device(tmp_path):
+    for name, began_on_gpu in (("float32", False), ("bfloat16", True)):
+        keys = [f"run_dir={tmp_path / name}"]
+        open_run_folder(with_dtype(load_config("125m", keys), began_on_gpu), 0)
+        for stated in ([], ["train.dtype=auto"]):  # a queued job's config states every key
+            resumed = load_config("125m", keys + stated)
+            assert with_dtype(resumed, not began_on_gpu).train.dtype == name
 
 
 def test_a_sweeps_new_runs_follow_its_old_ones(tmp_path):
@@ -90,7 +101,10 @@ def test_a_stored_run_resumes_with_the_defaults_that_it_had(tmp_path):
     (tmp_path / "my.yaml").write_text(yaml.safe_dump({x: stored[x] for x in STATED.split()}))
     config = load_config(tmp_path / "my.yaml", [f"run_dir={run}"])
     assert experiment_settings(config.record()) == experiment_settings(record)
-    assert (config.parallel.zero_stage, config.micro_batch) == (2, 2)
+    assert (config.zero_stage, config.micro_batch) == (2, 2)
+    keys = [f"run_dir={run}", "train.micro_batch=1"]  # which would give a new run ZeRO-1
+    assert load_config(tmp_path / "my.yaml", keys).zero_stage == 2
+    assert with_dtype(config, for_gpu=True).train.dtype == "float32"
     for settings in (config.record(), latest_checkpoint(run).settings):
         assert UNSAID.items() <= flattened(settings).items()
 

@@ -63,7 +63,7 @@ def one_process(data, tmp_path_factory):
 @pytest.mark.parametrize(
     "layout",
     [
-        "train.micro_batch=1 train.recompute=true",
+        "zero=2 train.micro_batch=1 train.recompute=true",
         "tensor=4",
         "context=2",
         "data=2",
@@ -101,7 +101,9 @@ def test_tensor_parallelism_where_zero_pads_its_partitions(data, tmp_path):
         assert_same_curve(found, expected)
 
 
-@pytest.mark.parametrize("layout", ["tensor=2 context=2", "pipeline=2 tensor=2", "data=2 zero=3"])
+@pytest.mark.parametrize(
+    "layout", ["tensor=2 context=2 zero=2", "pipeline=2 tensor=2", "data=2 zero=3"]
+)
 def test_bfloat16_follows_float32(data, tmp_path, one_process, layout):
     keys = layout_keys(f"{layout} train.micro_batch=1 train.dtype=bfloat16")
     for found, expected in zip(

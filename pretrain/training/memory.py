@@ -1,4 +1,4 @@
-"""The peak memory of the fullest rank. tools/check_plan.py checks it against CPU runs."""
+"""Estimate the peak memory of the fullest rank. tools/check_plan.py holds it to CPU runs."""
 
 import statistics
 from typing import NamedTuple
@@ -16,6 +16,8 @@ _FRAGMENTATION = 1.1
 
 
 class Memory(NamedTuple):
+    """The parts of a rank's peak memory, in bytes."""
+
     runtime: float
     weights: float
     optimizer: float
@@ -35,7 +37,7 @@ def memory(model: ModelSizes, config: Config, device: str) -> Memory:
 
 
 def _of_stage(model: ModelSizes, config: Config, stage: PipelineStage, device: str) -> Memory:
-    zero, partition = config.parallel.zero_stage, 4 * stage.trained / stage.replicas
+    zero, partition = config.zero_stage, 4 * stage.trained / stage.replicas
     optimizer = (1 + model.optimizer_states) * partition  # with the float32 master weights
     weights: float = model.itemsize * stage.parameters
     if zero == 3:  # with the layer at work, the next one, and a table
@@ -82,7 +84,7 @@ def _activations(model: ModelSizes, config: Config, stage: PipelineStage, device
 
 
 def _visiting(config: Config, kv: float, size: int) -> float:
-    """Bytes for each of a rank's own tokens, of other ranks' keys and their gradients."""
+    """The bytes that other ranks' keys and their gradients take, for each of a rank's tokens."""
     ranks, method = config.parallel.context, config.parallel.context_method
     if ranks == 1 or method == "all_to_all":
         return 0

@@ -12,13 +12,14 @@ from pretrain.model.architecture import Architecture, UserClasses
 from pretrain.model.encoding import Encoded
 from pretrain.model.local_mixing import mixed, remembered
 from pretrain.model.weights import is_gate, vocabulary_rows
-from pretrain.training.optimizer import choose_optimizer
+
+from .optimizer import choose_optimizer
 
 _TRIAL_TOKENS = 32
 
 
 class ModelSizes:
-    """All that a plan needs of a model, whatever its layout."""
+    """A model's parameter counts and its encodings' costs, whatever its layout."""
 
     def __init__(self, config: Config, sizes: Architecture, custom: UserClasses) -> None:
         self.sizes, self._custom = sizes, custom
@@ -48,24 +49,27 @@ class ModelSizes:
         self.encodings = functools.cache(self._try_encodings)
 
     def _try_encodings(self, tensor: int, batch: int) -> list["EncodingCost"]:
-        """Each layer's. The first of a pattern stand for the rest."""
+        """Measure each layer's encoding. The first of a pattern stand for the rest."""
         period = len(self.sizes.layer_encodings) or 1
-        costs = [self._try_layer(layer, tensor, batch) for layer in range(period)]
+        costs = []
+        for layer in range(period):  # the difference leaves out what does not grow with the tokens
+            short, long = (self._try_layer(layer, tensor, batch, n * _TRIAL_TOKENS) for n in (1, 2))
+            costs.append(short._replace(kept=2 * long.kept - short.kept))
         return costs * (self.sizes.layers // period)
 
-    def _try_layer(self, layer: int, tensor: int, batch: int) -> "EncodingCost":
-        """Watch autograd on a few tokens: that serves a user's encoding as well as ours."""
+    def _try_layer(self, layer: int, tensor: int, batch: int, tokens: int) -> "EncodingCost":
+        """Measure one layer's encoding, ours or a user's, by watching autograd on a few tokens."""
         sizes = self.sizes
         encoding, mixing, *_ = sizes.build_parts(layer, self._custom, self._dtype, 0, tensor)
-        x = torch.zeros(_TRIAL_TOKENS, batch, sizes.width, dtype=self._dtype, requires_grad=True)
+        x = torch.zeros(tokens, batch, sizes.width, dtype=self._dtype, requires_grad=True)
         x = x.transpose(0, 1)
         q, k, v = (
-            x.new_zeros(_TRIAL_TOKENS, batch, heads // tensor, sizes.head_size)
+            x.new_zeros(tokens, batch, heads // tensor, sizes.head_size)
             .requires_grad_()
             .permute(1, 2, 0, 3)
             for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads)
         )
-        positions, looked_back = torch.arange(_TRIAL_TOKENS).expand(batch, -1), 0
+        positions, looked_back = torch.arange(tokens).expand(batch, -1), 0
         counted = [x, v, *encoding.parameters(), *(() if sizes.qk_norm else (q, k))]
         kept: list[torch.Tensor] = []
         with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: x):
@@ -82,8 +86,9 @@ class ModelSizes:
         for known in counted:
             bytes_at.pop(known.untyped_storage().data_ptr(), None)
         return EncodingCost(
-            sum(bytes_at.values()) / (_TRIAL_TOKENS * batch),
+            sum(bytes_at.values()) / (tokens * batch),
             _decay_by_head(encoded),
+            any(x is not None and x.requires_grad for x in encoded[2:]),
             encoded.exposure is not None,
             encoded.tick is not None,
             looked_back,
@@ -99,15 +104,18 @@ def _decay_by_head(encoded: Encoded) -> tuple[float, ...]:
 
 
 class EncodingCost(NamedTuple):
+    """What one layer's encoding and local mixing keep, and which gates they give attention."""
+
     kept: float  # bytes a token that stay for the backward pass, q and k among them
     decay: tuple[float, ...]  # nats a token, by head, at the first gates; empty with no rate
+    learned: bool  # whether training changes that decay
     exposure: bool
     clock: bool
     looked_back: int  # the values that local mixing takes from before a chunk
 
 
 class PipelineStage:
-    """One rank of a pipeline stage, before ZeRO splits anything. Counts are of elements."""
+    """What one rank of a pipeline stage holds, in elements, before ZeRO splits anything."""
 
     def __init__(self, model: ModelSizes, config: Config, index: int) -> None:
         sizes, parallel = model.sizes, config.parallel
