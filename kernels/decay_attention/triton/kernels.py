@@ -42,8 +42,6 @@ from .tables import (
 # The forward pass's loops. Edge tiles need a mask, and inner ones do not. Those get a leaner loop
 # if the peak may stay as it is, and a leaner one still if all their queries have a rate of 0.
 _EDGES, _INNER, _BOUNDED, _UNDECAYED = map(tl.constexpr, range(4))
-# The keys' backward loops: 0 for inner tiles, then edge tiles, and inner ones with a rate of 0.
-_BACK_EDGES, _BACK_UNDECAYED = tl.constexpr(1), tl.constexpr(2)
 
 # Never specialised, so that a new length compiles nothing.
 _jit = triton.jit(do_not_specialize=["length", "group", "classes", "undecayed"])
@@ -348,31 +346,39 @@ def key_backward_kernel(
         run = row * tl.num_programs(0) + tile
         indices = QueryIndices + row * INDICES * query_slots
         scalars = QueryScalars + row * QUERY_SCALARS * query_slots
+        if LEAN:  # first, the inner tiles of the queries whose rate is 0, which are the last class
+            begin, tiles, _, _ = _run(Runs + (run * classes + classes - 1) * 4, False)
+            for step in range(tl.where(undecayed >= 0, tiles, 0)):
+                start = _start(begin + step, 0, 0, OTHER, False)
+                others = start + tl.arange(0, OTHER)
+                q = _stream(Q, batch, head, start, length, OTHER, D, False, TMA)
+                d_out = _stream(DOut, batch, head, start, length, OTHER, D, False, TMA)
+                logits = _dot(k, tl.trans(q)) * (scale * LOG2_E)
+                weights = tl.exp2(logits - field(scalars, LSE, query_slots, others)[None, :])
+                dv = _dot(weights.to(d_out.dtype), d_out, dv)
+                delta = field(scalars, DELTA, query_slots, others)[None, :]
+                dk = _dot((weights * (_dot(v, tl.trans(d_out)) - delta)).to(q.dtype), q, dk)
         if DECAY:
             exposure, clock, rest = _gates(Scalars + row * KEY_SCALARS * slots, slots, own)
         d_clock = tl.zeros([OWN], tl.float32)
 
         for query_class in range(classes):
-            for LOOP in tl.static_range(2 + LEAN):
-                bounds = Runs + (run * classes + query_class) * 4
-                begin, tiles, gap_start, gap = _run(bounds, LOOP == _BACK_EDGES)
-                if LEAN and LOOP != _BACK_EDGES:
-                    taken = (query_class == undecayed) == (LOOP == _BACK_UNDECAYED)
-                    tiles = tl.where(taken, tiles, 0)
+            for EDGE in tl.static_range(2):
+                begin, tiles, gap_start, gap = _run(Runs + (run * classes + query_class) * 4, EDGE)
+                if LEAN and not EDGE:
+                    tiles = tl.where(query_class == undecayed, 0, tiles)
                 for step in range(tiles):
-                    start = _start(begin + step, gap_start, gap, OTHER, LOOP == _BACK_EDGES)
+                    start = _start(begin + step, gap_start, gap, OTHER, EDGE)
                     others = start + tl.arange(0, OTHER)
-                    q = _stream(Q, batch, head, start, length, OTHER, D, LOOP == _BACK_EDGES, TMA)
-                    d_out = _stream(
-                        DOut, batch, head, start, length, OTHER, D, LOOP == _BACK_EDGES, TMA
-                    )
+                    q = _stream(Q, batch, head, start, length, OTHER, D, EDGE, TMA)
+                    d_out = _stream(DOut, batch, head, start, length, OTHER, D, EDGE, TMA)
                     logits = _dot(k, tl.trans(q)) * (scale * LOG2_E)
                     logits -= field(scalars, LSE, query_slots, others)[None, :]
-                    if DECAY and LOOP != _BACK_UNDECAYED:
+                    if DECAY:
                         rate = field(scalars, GATE, query_slots, others)[None, :]
                         bias = rate * _since(clock, rest, scalars, query_slots, others, SPLIT_CLOCK)
                         logits += exposure[:, None] * bias if EXPOSED else bias
-                    if LOOP == _BACK_EDGES:
+                    if EDGE:
                         logits = _hide(logits, first, count, indices, query_slots, others)
 
                     weights = tl.exp2(logits)
