@@ -29,7 +29,7 @@ SECTIONS = (
     Section("train_1.3b", "gpu_checks.steps:default", 45),
     Section("llama", "gpu_checks.steps:llama", 25),
     Section("train_125m", "gpu_checks.whole_run:train_resume_export", 55),
-    Section("compile_layers", "gpu_checks.steps:compile_layers", 40),
+    Section("compile_parts", "gpu_checks.steps:compile_parts", 40),
     Section("keep_attention", "gpu_checks.steps:keep_attention", 35),
     Section("profile", "gpu_checks.profile:top_rows", 30),
     Section("sanitizer", "gpu_checks.sanitizer:check", 20),

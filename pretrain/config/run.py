@@ -5,7 +5,7 @@ import contextlib
 import copy
 import functools
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
@@ -149,6 +149,14 @@ class Config(Section):
             return self.parallel.zero
         # ZeRO-2 would reduce the gradients in every micro-batch.
         return 1 if self.parallel.pipeline > 1 or self.micro_batches > 1 else 2
+
+    def compile_mode(self, device_type: str) -> bool | Literal["layers"]:
+        """Return `train.compile`, or if it is not set, the default for this device and layout."""
+        if self.train.compile is not None or device_type != "cuda":
+            return self.train.compile or False
+        # Whole layers take less of the host's time. But they would keep the weights that ZeRO-3
+        # frees, and tensor parallelism's messages cut their graphs.
+        return "layers" if self.parallel.tensor == 1 and self.zero_stage != 3 else True
 
     def record(self) -> dict[str, Any]:
         """The settings as they may be stored: with no tracking URI, and no secret of a URL."""

@@ -81,7 +81,7 @@ class TrainConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The type of weights and activations. `auto` is bfloat16 on a GPU, and float32 on a CPU."""
     compile: Annotated[bool | Literal["layers"] | None, bool_or("layers")] = None
-    """Fuse norms, encodings, SwiGLU and the loss, or whole `layers`. Default: `true` on a GPU."""
+    """Fuse norms, encodings, SwiGLU and the loss, or whole `layers`, as a GPU does by default."""
     recompute: Annotated[bool | Literal["keep_attention"], bool_or("keep_attention")] = False
     """Run each layer again in the backward pass; with `keep_attention`, all but attention."""
 
@@ -119,9 +119,6 @@ class TrainConfig(Section):
     def steps_of_cooldown(self) -> int:
         given = self.cooldown_steps
         return round(self.cooldown * self.steps) if given is None else given
-
-    def compiles(self, device_type: str) -> bool:
-        return device_type == "cuda" if self.compile is None else bool(self.compile)
 
     @property
     def last_step(self) -> int:

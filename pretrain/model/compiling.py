@@ -24,11 +24,22 @@ def with_parameters(
     function: Callable[..., Any], change: Callable[[Any], Tensor], *modules: nn.Module
 ) -> Callable[..., Any]:
     """Wrap `function`, so that during a call each parameter of `modules` is `change` of itself."""
-    call = _Call(function, modules)
+    # torch.func.functional_call does the same, but searches the modules several times in each call.
+    places = [
+        (owner, name)
+        for owner in nn.ModuleList(modules).modules()
+        for name, _ in owner.named_parameters(recurse=False, remove_duplicate=False)
+    ]
 
     def wrapper(*arguments: Any, **options: Any) -> Any:
-        changed = {name: change(x) for name, x in call.named_parameters()}
-        return torch.func.functional_call(call, changed, arguments, options)
+        originals = [(x._parameters, name, x._parameters[name]) for x, name in places]
+        try:
+            for parameters, name, original in originals:
+                parameters[name] = change(original)  # type: ignore[assignment]
+            return function(*arguments, **options)
+        finally:
+            for parameters, name, original in originals:
+                parameters[name] = original
 
     return wrapper
 
@@ -36,11 +47,3 @@ def with_parameters(
 def _aligned(parameter: Tensor) -> Tensor:
     # A view, since a Parameter in one layer and a Tensor in the next would take a graph each.
     return parameter.clone() if parameter.data_ptr() % ALIGNMENT else parameter.view_as(parameter)
-
-
-class _Call(nn.Module):
-    """`functional_call` takes only a module."""
-
-    def __init__(self, function: Callable[..., Any], modules: tuple[nn.Module, ...]) -> None:
-        super().__init__()
-        self.forward, self.parts = function, nn.ModuleList(modules)

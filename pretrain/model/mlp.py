@@ -17,7 +17,7 @@ def mlp_spec(settings: Config, device_type: str) -> Any:
     parallel = settings.parallel
     # Under ZeRO-3, autograd's views of the weight would keep it whole until the backward pass.
     whole_weights = parallel.tensor == 1 and parallel.zero != 3
-    if device_type == "cpu" and whole_weights and not settings.train.compiles(device_type):
+    if device_type == "cpu" and whole_weights and not settings.compile_mode(device_type):
         return TwoProductMLP
     return ModuleSpec(MLP, submodules=_LINEARS)
 

@@ -77,7 +77,8 @@ class Transformer(nn.Module):
         self.last_stage = parallel_state.is_pipeline_last_stage()
         self.spares = nn.ParameterList()  # `build_engine` adds them where ZeRO needs one
         train = settings.train
-        compiled = train.compiles(device.type)
+        compile_mode = settings.compile_mode(device.type)
+        compiled = bool(compile_mode)
         self.config = config = _megatron_config(architecture, settings, compiled)
         rows = vocabulary_rows(architecture.vocab_size, self.tensor_group.size())
 
@@ -121,7 +122,7 @@ class Transformer(nn.Module):
                 parameter.detach().zero_()
         self.to(device)
         if compiled:
-            self._compile(whole_layers=train.compile == "layers")
+            self._compile(whole_layers=compile_mode == "layers")
 
     def forward(
         self, tokens: Tensor, packing: Packing, targets: Tensor | None
@@ -173,7 +174,9 @@ def _compile_around_attention(layer: Any) -> None:
         x = x + attention.combine(out, gate)
         return x + layer.mlp(layer.pre_mlp_layernorm(x))[0]
 
-    first, second = compile_aligned(before, layer), compile_aligned(after, layer)
+    projecting = (x for x in attention.children() if x is not attention.output)
+    first = compile_aligned(before, layer.input_layernorm, *projecting)
+    second = compile_aligned(after, attention.output, layer.pre_mlp_layernorm, layer.mlp)
 
     def forward(x: Tensor, packed_seq_params: Packing, **_: Any) -> tuple[Tensor, None]:
         packing = packed_seq_params

@@ -53,7 +53,7 @@ def _of_stage(model: ModelSizes, config: Config, stage: PipelineStage, device: s
 
 def _activations(model: ModelSizes, config: Config, stage: PipelineStage, device: str) -> float:
     sizes, tensor, size = model.sizes, config.parallel.tensor, model.itemsize
-    fused = config.train.compiles(device)
+    fused = bool(config.compile_mode(device))
     stream, q, kv = sizes.width / tensor, model.q / tensor, model.kv / tensor
 
     # Bytes a token. Unfused, a norm keeps float32 steps of its own, and SwiGLU two more halves.

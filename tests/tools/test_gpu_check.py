@@ -76,9 +76,9 @@ def test_a_small_check_runs_every_section(tool, tmp_path, monkeypatch):
     assert (timing["backend"], timing["batch"], timing["micro_batches"]) == ("triton", 2, 2)
     assert curve["losses"][0] == pytest.approx(math.log(512), abs=0.3)
     assert curve["losses"][-1] < curve["losses"][0] - 0.5
-    assert rows["compile_layers"][0]["compile"] == "layers"
+    assert rows["compile_parts"][0]["compile"] is True
     assert rows["keep_attention"][0]["recompute"] == "keep_attention"
-    for name in ("compile_layers", "keep_attention"):
+    for name in ("compile_parts", "keep_attention"):
         assert rows[name][1]["losses"] == pytest.approx(curve["losses"], rel=1e-2)
     *_, resume, export = rows["train_125m"]
     assert (resume["resumed_from_step"], resume["loss_difference"]) == (2, 0)

@@ -25,7 +25,7 @@ _SMALL = (
     *("model.layers=1", "model.width=32", "model.heads=2", "model.mlp_width=64"),
     *("train.steps=4", "train.seq_len=64", "train.lr=1e-2", "attention.backend=triton"),
     *("train.global_batch=2", "train.micro_batch=1"),
-    *("train.compile=true", "train.dtype=bfloat16"),  # as on a GPU
+    *("train.compile=layers", "train.dtype=bfloat16"),  # as on a GPU
 )
 
 

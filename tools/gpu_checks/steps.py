@@ -1,4 +1,4 @@
-"""Time real steps of `1.3b`: as it is, with each opt-in setting, and as a compiled Llama.
+"""Time real steps of `1.3b`: as it is, with two other settings, and as a compiled Llama.
 
 Nothing is saved, which would take longer than the steps.
 """
@@ -39,7 +39,7 @@ def default(run: Run, *overrides: str) -> None:
     figures = speed(spec, results[-1].pairs, timing["step_seconds"], peak_flops(DEVICE))
     run.report(
         backend=spec.backend,
-        compile=spec.config.train.compile,
+        compile=spec.config.compile_mode(DEVICE.type),
         recompute=spec.config.train.recompute,
         **timing,
         model_tflops=figures["model_tflops"],
@@ -52,8 +52,8 @@ def default(run: Run, *overrides: str) -> None:
     run.report(losses=losses, gradients_finite=finite, ok=finite and losses[-1] < losses[0])
 
 
-def compile_layers(run: Run, *overrides: str) -> None:
-    default(run, "train.compile=layers", *overrides)
+def compile_parts(run: Run, *overrides: str) -> None:
+    default(run, "train.compile=true", *overrides)
 
 
 def keep_attention(run: Run, *overrides: str) -> None:
@@ -75,7 +75,7 @@ def warm_ups(run: Run) -> dict[str, Callable[[], object]]:
     data_of(run, packed=False)  # before the jobs, which all read it
     return {
         f"1.3b: {section.__name__}": functools.partial(section, run, *briefly(run))
-        for section in (default, compile_layers, keep_attention, llama)
+        for section in (default, compile_parts, keep_attention, llama)
     }
 
 

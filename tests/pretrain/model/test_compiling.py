@@ -107,6 +107,21 @@ def test_whole_layers_are_two_graphs_with_aligned_parameters(data, tmp_path):
     assert uses == [1, 2, 2]  # the last norm, and each layer's halves
 
 
+@pytest.mark.parametrize(
+    ("keys", "on_gpu", "on_cpu"),
+    [
+        ([], "layers", False),
+        (["parallel.tensor=2"], True, False),
+        (["parallel.zero=3"], True, False),
+        (["train.compile=false"], False, False),
+        (["train.compile=true"], True, True),
+    ],
+)
+def test_a_gpu_compiles_whole_layers_where_it_can(data, tmp_path, keys, on_gpu, on_cpu):
+    config = small_config(data, tmp_path, *keys)
+    assert (config.compile_mode("cuda"), config.compile_mode("cpu")) == (on_gpu, on_cpu)
+
+
 def graphs_without_the_default_group(config):
     from pretrain.parallel import patches
 
