@@ -63,7 +63,8 @@ def read_gpu_check(path: Path) -> GpuCheck:
 
 def _measured(sections: dict[str, Any]) -> dict[str, float]:
     steps, races = (sections.get(name, {}).get("rows", []) for name in ("train_1.3b", "attention"))
-    step, race = next(iter(steps), {}), next(iter(races), {})  # trained rates at 64K come first
+    step: dict[str, Any] = next(iter(steps), {})
+    race: dict[str, Any] = next(iter(races), {})  # trained rates at 64K come first
     packed: dict[str, Any] = next((x for x in races if x.get("workload") == "packed"), {})
     rows = {"weights": step, "decay": race, "packed": packed}
     tflops = {name: row.get("computed_tflops") for name, row in rows.items()}
