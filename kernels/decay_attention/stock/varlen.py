@@ -79,8 +79,9 @@ def _backward(block: Block, left: int | None, upstream: Upstream, dtype: torch.d
     q, k, v = dense_rows(block.queries.q, block.keys.k, block.keys.v)
     d_out, out = dense_rows(upstream.d_out, upstream.out)
     vectors = (d_out, q, k, v, out)
+    places: list[_Place] = []
     if left is None and segments_of(block).whole and _suits_cudnn(block, q, k, v):
-        places, results = [], _cudnn_backward(block, *vectors, upstream.lse)
+        results = _cudnn_backward(block, *vectors, upstream.lse)
     else:
         places, rest = _long_documents(block, left, q, k, v)
         lse = upstream.lse.transpose(0, 1).flatten(1).contiguous()
