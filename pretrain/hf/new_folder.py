@@ -14,7 +14,7 @@ from pretrain.errors import UserError
 from pretrain.runs.lock import lock_holder, locked
 
 _DRAFT = ".unfinished-"
-# Release 0.1 locked no draft, so only its age tells that one of those is abandoned.
+# A draft has no lock just after it is made, nor while it is discarded. Then only its age tells.
 _ABANDONED_SECONDS = 3600
 
 

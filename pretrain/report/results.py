@@ -169,8 +169,8 @@ def _notes(groups: Sequence[Group], keys: list[Key]) -> Iterator[str]:
         yield "Take care: these were not all measured on the same text."
     if old := [x.name for x in groups if any(map(may_be_wrong, _rows(x, keys)))]:
         yield (
-            f"Take care: the scores of {', '.join(old)} are from an earlier release, and may need "
-            "correcting. Run that `pretrain eval` again: it redoes only what is wrong."
+            f"Take care: the scores of {', '.join(old)} are in an older format, and may be wrong. "
+            "Run that `pretrain eval` again."
         )
     yield from dict.fromkeys(f"Missing: {row['missing']}." for row in every if "missing" in row)
 

@@ -81,7 +81,7 @@ def test_a_report_never_mixes_doubtful_scores_with_new_ones():
 
     assert main(["report", "of-plain", "of-penalised"]) == 0
     page = Path("report.html").read_text()
-    assert "the scores of penalised (of-penalised) are from an earlier release" in page
+    assert "the scores of penalised (of-penalised) are in an older format" in page
     assert "the scores of plain" not in page
 
 

@@ -14,6 +14,7 @@ from pretrain.pipeline.stages import Machines, plan_stages
 from pretrain.runs.loading import load_config
 from pretrain.slurm.site import seconds
 from tests.data_prep.sources.test_remote import site as web  # noqa: F401
+from tests.hub import skip_without_the_hub
 from tests.pretrain.decoding.tiny import build, byte_tokenizer
 
 pytestmark = pytest.mark.quick
@@ -146,8 +147,8 @@ def test_an_offline_site_runs_on_what_fetch_staged_and_no_file_has_a_secret(web,
 def test_a_tokenizer_is_staged_at_a_commit(texts, tmp_path, capsys):
     keys = [f"data.inputs={texts}", f"data.path={tmp_path}/data", f"staging_dir={tmp_path}/staged"]
     assert dry_run(tmp_path, "125m", *keys, "--site=gpu")[0] == 2
-    if main(["fetch", "125m", *keys]):
-        pytest.skip(f"needs GPT-2's tokenizer: {capsys.readouterr().err}")
+    skip_without_the_hub("openai-community/gpt2")
+    assert main(["fetch", "125m", *keys]) == 0
     assert re.search("openai-community/gpt2: [0-9a-f]{40}", capsys.readouterr().out)
     script = dry_run(tmp_path, "125m", *keys, "--site=gpu")[1]["prepare"]
     assert settings_of(tmp_path, script)["tokenizer"].startswith(f"{tmp_path}/staged")

@@ -16,6 +16,7 @@ from pretrain.hf.exporting.export import export
 from pretrain.hf.importing.import_model import import_model
 from pretrain.hf.loading import load_model
 from pretrain.training.preflight import preflight
+from tests.hub import skip_without_the_hub
 from tests.pretrain.decoding.tiny import build, byte_tokenizer
 from tests.pretrain.small_runs import in_layout, metrics_of, small_config
 
@@ -137,12 +138,8 @@ def test_a_stock_model_is_off_cudnn_only_while_it_runs(tmp_path):
 
 def test_smollm2_survives_tensor_3_and_takes_gape(texts, tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M"
-    try:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(
-            False
-        )
-    except OSError as error:
-        pytest.skip(f"needs {name}: {error}")
+    skip_without_the_hub(name)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
     import_model(name, tmp_path / "in")
     data = prepare([texts], tmp_path / "data", tokenizer=name).path
     keys = [f"init_from={tmp_path}/in", "train.seq_len=192", "train.global_batch=1"]
