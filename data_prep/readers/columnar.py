@@ -58,7 +58,7 @@ def read_parquet(stream: InputStream) -> Iterator[Record]:
 
 
 def read_arrow(stream: InputStream) -> Iterator[Record]:
-    """Arrow's IPC file format (Feather), or its stream format, which `datasets` writes."""
+    """Yield the records of an Arrow IPC file (Feather), or of a stream as `datasets` writes."""
     import pyarrow
 
     with _open_table(stream, "Arrow") as file:

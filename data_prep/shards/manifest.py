@@ -155,5 +155,5 @@ def _split(fields: dict[str, Any]) -> Split:
 
 
 def token_dtype(name: str) -> np.dtype:
-    """Tokens are little-endian on every machine."""
+    """The NumPy type of stored tokens, which are little-endian on every machine."""
     return np.dtype(name).newbyteorder("<")

@@ -86,7 +86,7 @@ def _refuse_any(is_wrong: Tensor, message: str) -> None:
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """It would narrow the bias to 16 bits."""
+    """A context that turns autocast off, which would narrow the bias to 16 bits."""
     if _is_autocasting(device):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
@@ -146,7 +146,10 @@ def _is_autocasting(device: torch.device) -> bool:
 
 
 def _autocast(inputs: Inputs) -> Inputs:
-    """Under autocast, norms and rotations leave q and k in float32 beside a narrower v."""
+    """Cast q, k and v to autocast's dtype, if it is on and they differ.
+
+    Under autocast, norms and rotations leave q and k in float32 beside a narrower v.
+    """
     vectors, device = inputs[:3], inputs.q.device
     dtypes = {x.dtype for x in vectors}
     if len(dtypes) == 1 or not _is_autocasting(device) or not dtypes <= _AUTOCAST_DTYPES:

@@ -28,7 +28,10 @@ class Step(NamedTuple):
 
 
 class _Row(NamedTuple):
-    """The tensors are [batch, kv_heads, heads of each or 1, ...]. `of` drops the first two."""
+    """One query for each head, with the gates and masks that bias its logits.
+
+    The tensors are [batch, kv_heads, heads of each or 1, ...]. `of` drops the first two.
+    """
 
     q: Tensor  # [..., d]
     rate: Tensor | None  # [..., 1]
@@ -56,7 +59,7 @@ class _Row(NamedTuple):
 
 
 def one_query_attention(block: Block, bounds: Tensor | None = None) -> Step:
-    """With `bounds`, values are read on the host."""
+    """Attend with one query a head. With `bounds`, values are read on the host."""
     block = _within_window(block)
     row, (k, v) = _row(block), dense_rows(*block.keys[:2])
     batch, kv_heads, n, d = k.shape

@@ -54,7 +54,7 @@ BUILTIN_NAMES = (
 
 
 def parts_of(encoding: str) -> EncodingParts:
-    """A built-in encoding's parts. A user's encoding has none."""
+    """Which rotation and decay a built-in encoding has. For a user's, every field is empty."""
     return BUILTIN_ENCODINGS.get(encoding, EncodingParts())
 
 

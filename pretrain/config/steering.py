@@ -6,7 +6,7 @@ from .section import StepsOrZero
 
 
 class Steering(BaseModel, frozen=True):
-    """`--change` and `--rewind`. They are not keys, so no stored config can repeat them."""
+    """The flags `--change` and `--rewind`. They are not keys, so no stored config repeats them."""
 
     change: bool = False
     """Allow another batch size, mix or length."""

@@ -29,7 +29,7 @@ def with_own_shuffles(config: Config, sources: Sequence[Source], origin: Positio
 
 
 def check_repeats(config: Config, mix: Mix, phases: Sequence[Phase]) -> list[str]:
-    """Why documents may come again early if `mix` follows `phases`. Unless allowed, it raises."""
+    """Return why `mix` after `phases` may repeat documents early; raise unless that is allowed."""
     reasons = [
         f"{source.name} begins a new epoch, since {windows.new_epoch_reason}"
         for source, windows in zip(mix.sources, mix.windows, strict=True)

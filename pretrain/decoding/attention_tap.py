@@ -17,7 +17,10 @@ Tap = Callable[[Any, Tensor, Tensor, Any, dict[str, Any]], tuple[Tensor, Tensor]
 
 @contextmanager
 def tapped(model: Any, tap: Tap) -> Iterator[None]:
-    """A model with attention code of its own never calls `tap`, so callers must check."""
+    """Within the block, pass the model's calls of attention through `tap`.
+
+    A model with attention code of its own never calls `tap`, so callers must check.
+    """
     own = set(model.modules())
 
     def through(attend: Callable[..., Any]) -> Callable[..., Any]:

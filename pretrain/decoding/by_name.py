@@ -26,7 +26,7 @@ DECODERS: dict[str, type[Decoder]] = {
 
 
 def decoder_named(text: str) -> Decoder:
-    """`text` is NAME, or NAME:KEY=VALUE,..."""
+    """Build the decoder that `text` names, as NAME or NAME:KEY=VALUE,..."""
     name, _, listed = text.partition(":")
     if name not in DECODERS:
         raise UserError(f"there is no decoder {name!r}; choose from {', '.join(DECODERS)}")

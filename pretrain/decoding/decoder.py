@@ -16,7 +16,7 @@ from .prompts import Prompt
 
 
 class Logits(NamedTuple):
-    """Each is [..., tokens, vocabulary], in float32."""
+    """Logits without a decoder and with it. Each is [..., tokens, vocabulary], in float32."""
 
     standard: Tensor  # the model's own
     contrasted: Tensor  # what the decoder chooses by; −inf for a token that it rules out

@@ -29,14 +29,17 @@ class DoLaLow(Decoder):
         return {"repetition_penalty": self.repetition_penalty}
 
     def candidates(self, layers: int, tied: bool) -> range:
-        """Candidate n is the state after n layers."""
+        """The early layers that may be contrasted. Candidate n is the state after n layers."""
         if self.high:
             return range(max(layers // 2, layers - _BUCKET), layers, 2)
         first = min(2, layers - 1) if tied else 0  # a tied head would read the input token back
         return range(first, max(first + 1, min(layers // 2, _BUCKET)), 2)
 
     def contrast(self, final: Tensor, early: Tensor) -> Tensor:
-        """Logits [..., vocabulary], and [candidates, ..., vocabulary]."""
+        """Subtract the log-probabilities of the early layer that differs most from the final.
+
+        `final` is [..., vocabulary], and `early` is [candidates, ..., vocabulary].
+        """
         final, early = final.float().log_softmax(-1), early.float().log_softmax(-1)
         p, q = final.exp(), early.exp()
         entropy = torch.special.entr
@@ -68,5 +71,5 @@ class DoLaHigh(DoLaLow):
 
 
 def _keep_input(states: list[Tensor], last: int, _: Any, args: Any, kwargs: Any) -> None:
-    """A copy of the positions in use, so that a long prompt's states can be freed."""
+    """Add a copy of a layer's `last` inputs to `states`, so that the rest can be freed."""
     states.append((args[0] if args else kwargs["hidden_states"])[:, -last:].clone())

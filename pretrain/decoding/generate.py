@@ -20,7 +20,7 @@ class Continuation(NamedTuple):
 
 
 def generate(model: Any, tokenizer: Any, prompt: AnyPrompt, **options: Any) -> Continuation:
-    """One prompt, with the options of `generate_all`."""
+    """Continue one prompt, with the options of `generate_all`."""
     (continuation,) = generate_all(model, tokenizer, [prompt], **options)
     return continuation
 
@@ -39,7 +39,7 @@ def generate_all(
     stream: Callable[[str], object] | None = None,
     **settings: Any,
 ) -> Iterator[Continuation]:
-    """Greedy at temperature 0, sampled above it. Results come in order, a batch at a time.
+    """Yield each prompt's continuation, in order: greedy at temperature 0, sampled above it.
 
     `stream` is given each result's text before that is yielded: bit by bit if the prompt is alone
     in its batch and has one beam, and otherwise whole. `settings` go to `model.generate`, which

@@ -57,7 +57,7 @@ class LocalPass:
 
     @contextmanager
     def on(self, rows: Tensor, locality: Locality) -> Iterator[None]:
-        """`rows` is [batch], and True where the row is local. Use it for one forward pass."""
+        """Patch the model for one forward pass, in which the True `rows`, [batch], are local."""
         patches = _Patches(rows[:, None, None], locality, self.name)
         with patches:
             for rotary, names in self.rotaries.items():
@@ -79,7 +79,7 @@ class _Patches(ExitStack):
         return frequencies * over_rotation(frequencies.shape[-1], alpha, ratio, frequencies.device)
 
     def by_row(self, local: Tensor, standard: Tensor) -> Tensor:
-        """Both broadcast to [..., batch, any, any]."""
+        """Pick `local` in the local rows, else `standard`. Both are [..., batch, any, any]."""
         return torch.where(self.local.to(standard.device), local, standard)
 
     def rotary(self, module: Any, names: list[str]) -> None:
@@ -122,7 +122,7 @@ class _Patches(ExitStack):
         self.enter_context(attention.register_forward_pre_hook(hook, with_kwargs=True))
 
     def encoding(self, encoding: Any, ropes: list[Any], gates: list[Any]) -> None:
-        """A layer of ours is over-rotated if it rotates, and otherwise decays faster."""
+        """Patch a layer of ours: over-rotate it if it rotates, or else make it decay faster."""
         rotated = False
 
         def frequencies(original: Any, device: torch.device) -> Tensor:

@@ -15,7 +15,7 @@ from pretrain.errors import UserError
 
 
 def unwrapped(model: Any) -> Any:
-    """A wrapper, such as PEFT's, generates through the model inside it, so that one is patched."""
+    """The model that generates, inside any wrapper such as PEFT's."""
     return next((x for x in model.modules() if hasattr(type(x), "can_generate")), model)
 
 
@@ -28,13 +28,13 @@ def decoder_layers(model: Any) -> nn.ModuleList:
 
 
 def encodings(model: nn.Module) -> list[Any]:
-    """Each layer's encoding if the model is one of ours, and otherwise nothing."""
+    """List each layer's encoding. The list is empty unless the model is one of ours."""
     return [x for name, x in model.named_modules() if name.endswith(".self_attn.encoding")]
 
 
 @contextmanager
 def watching_attention(model: nn.Module, see: Callable[..., None]) -> Iterator[None]:
-    """For one unpadded sequence with no cache, in a model of ours.
+    """Within the block, watch a model of ours attend over one unpadded sequence with no cache.
 
     Calls `see(encoding, q, k, options)` for each layer, with what that passes to `attention`.
     """
@@ -87,7 +87,7 @@ def rotary_tables(model: nn.Module) -> list[Any]:
 
 
 def has_position_table(model: Any) -> bool:
-    """Such a model cannot run past its last position. Any other takes a prompt of any length."""
+    """Whether the model looks its positions up in a table, and so cannot run past the last."""
     words = model.get_input_embeddings()
     learned = any(isinstance(x, nn.Embedding) and x is not words for x in model.modules())
     computed = frequency_buffers(model) or encodings(model)

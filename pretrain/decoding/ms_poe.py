@@ -86,7 +86,10 @@ class _Scaling:
         return forward(**inputs)
 
     def rank(self, layer: Any, q: Tensor, k: Tensor) -> None:
-        """The prompt ends at the first token whose logits are kept, or else at the last."""
+        """Set the layer's ratios from the prompt's q and k.
+
+        The prompt ends at the first token whose logits are kept, or else at the last.
+        """
         end = k.shape[2] + 1 - (self.inputs.get("logits_to_keep") or 1)
         mask = self.inputs.get("attention_mask")
         mask = torch.ones(len(k), end) if mask is None else mask[:, :end]

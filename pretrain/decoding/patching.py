@@ -23,7 +23,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def hidden(owner: Any, name: str) -> Iterator[None]:
-    """The block does not see the attribute, and what it sets there is dropped."""
+    """Hide an attribute within the block. What the block sets there is dropped."""
     before = {name: vars(owner).pop(name)} if name in vars(owner) else {}
     try:
         yield
@@ -48,5 +48,5 @@ def forward_through(
 
 
 def cache_in(inputs: dict[str, Any]) -> Any:
-    """transformers 5 renamed `past_key_values` along the way."""
+    """The cache among a call's `inputs`, under either of transformers' names for it."""
     return inputs["cache"] if inputs.get("cache") is not None else inputs.get("past_key_values")

@@ -139,7 +139,7 @@ def _can_take_turns(inputs: dict[str, Any]) -> bool:
 def _in_turn(
     side: Callable[[bool], Any], forward: Callable[..., Any], inputs: dict[str, Any]
 ) -> Any:
-    """Leaves the logits and the cache as one doubled pass would."""
+    """Run the two sides one after the other, leaving logits and cache as one doubled pass would."""
     cache = cache_in(inputs)
     second = copy.deepcopy(cache)  # it is empty
     names = [name for name, value in inputs.items() if value is cache and cache is not None]

@@ -16,14 +16,14 @@ _COLDEST = 1e-6  # below this, dividing the logits may overflow, and sampling is
 
 
 def special_tokens_only(model: Any) -> AbstractContextManager[None]:
-    """In this block, the model's generation_config.json gives nothing else."""
+    """A context in which the model's generation config holds only its special tokens."""
     model = unwrapped(model)
     tokens = {name: getattr(model.generation_config, name) for name in SPECIAL_TOKENS}
     return replaced(model, "generation_config", GenerationConfig(**tokens))
 
 
 def with_sampling(settings: dict[str, Any]) -> dict[str, Any]:
-    """`settings` for `model.generate`, where the temperature says whether to sample."""
+    """Make `settings` sample, with no default top-k, or drop a temperature too low to sample at."""
     if (temperature := settings.get("temperature") or 0) >= _COLDEST:
         # transformers would keep only the best 50 tokens.
         return {"top_k": 0} | settings | {"do_sample": True, "temperature": float(temperature)}

@@ -29,7 +29,7 @@ AnyPrompt = str | Sequence[int] | Prompt
 
 
 def encode(tokenizer: Any, prompt: AnyPrompt, chat: bool = False) -> Prompt:
-    """Nothing is cut, whatever length the tokenizer says that the model has.
+    """Tokenize a prompt. Nothing is cut, whatever length the tokenizer says that the model has.
 
     Token ids are taken as they are: they get no special tokens and no template.
     """

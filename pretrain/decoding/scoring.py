@@ -50,7 +50,10 @@ def continuation_logits(
 
 @torch.no_grad()
 def _forced(model: Any, decoder: Decoder, rows: Rows, tails: Rows) -> Logits:
-    """Prompts are padded on the left and continuations on the right, so all meet in one column."""
+    """The logits of each prompt's given continuation, in one pass.
+
+    Prompts are padded on the left and continuations on the right, so all meet in one column.
+    """
     longest = max(map(len, tails))
     check_vocabulary(model, tails)
     ids, mask = left_padded(model, rows, longest - 1)

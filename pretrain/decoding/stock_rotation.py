@@ -15,7 +15,7 @@ _NOISE = 0.05  # relative; well above bfloat16's rounding
 
 
 def turned(x: Tensor, angles: Tensor) -> Tensor:
-    """Pair j is columns j and j + pairs. Further columns do not turn."""
+    """Rotate `x` by `angles`. Pair j is columns j and j + pairs. Further columns do not turn."""
     pairs, cos, sin = angles.shape[-1], angles.cos(), angles.sin()
     a, b, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).to(x.dtype)
@@ -23,7 +23,7 @@ def turned(x: Tensor, angles: Tensor) -> Tensor:
 
 @torch.no_grad()
 def frequencies_by_layer(model: Any) -> dict[Any, Frequencies]:
-    """By attention module, for those that rotate. Empty unless `turned` describes them all.
+    """Measure each rotating attention module's frequencies. Empty unless `turned` fits them all.
 
     Given one token over and over, a layer's keys differ only by their rotation.
     """

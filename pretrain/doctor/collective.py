@@ -40,7 +40,7 @@ def check(_: Config) -> Iterator[Finding]:
 
 
 def examine_ranks(device: torch.device) -> list[Finding]:
-    """Try an all-reduce and each way to split a sequence. All ranks of a job call this."""
+    """Return findings on an all-reduce and each way to split a sequence. All ranks call this."""
     check_devices(Channel(ParallelConfig()), device)  # a run needs gloo on GPUs too
     return [_all_reduce(device), *_context_methods(device)]
 
@@ -65,7 +65,7 @@ def _all_reduce(device: torch.device) -> Finding:
 
 
 def _context_methods(device: torch.device) -> Iterator[Finding]:
-    """Compare each context-parallel method with one device in float64."""
+    """Yield a finding for each context method: its error against one device in float64."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     dtype = "bfloat16" if device.type == "cuda" else "float32"
     tokens = 2 * 37 * ranks

@@ -43,7 +43,7 @@ def check(config: Config) -> Iterator[Finding]:
 
 
 def _ask(address: Address, experiment: str) -> Finding:
-    """Try the store, and look for the experiment in it."""
+    """Return a finding on whether the store answers, and whether the experiment can be used."""
     if address.uri.partition(":")[0] == "databricks" and not experiment.startswith("/"):
         remedy = f"set tracking.experiment=/Shared/{experiment}, or another path in the workspace"
         return Finding("FAIL", "Databricks names an experiment by an absolute path", remedy)

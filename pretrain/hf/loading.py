@@ -137,7 +137,10 @@ def _restore_cudnn(module: Any, *_: Any) -> None:
 
 
 def _as_written(tokenizer: Any, folder: str) -> Any:
-    """transformers 5 rebuilds a tokenizer from its class, which can change the ids."""
+    """The tokenizer with the ids that its tokenizer.json gives.
+
+    transformers 5 rebuilds a tokenizer from its class, which can change the ids.
+    """
     path = (ModelFiles if Path(folder).is_dir() else HubFiles)(folder).file("tokenizer.json")
     is_stock = type(tokenizer).__module__.startswith("transformers.")
     if not (path and is_stock and tokenizer.is_fast) or type(tokenizer) is PreTrainedTokenizerFast:

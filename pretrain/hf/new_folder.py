@@ -53,7 +53,7 @@ def new_folder(out: Path) -> Iterator[Path]:
 
 
 def discard(path: Path) -> None:
-    """It is renamed first, so that no other job finds a part of it."""
+    """Delete a folder. It is renamed first, so that no other job finds a part of it."""
     draft = _new_draft(path.parent)
     draft.mkdir()
     try:

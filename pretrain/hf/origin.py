@@ -27,7 +27,7 @@ class Origin(BaseModel):
 
     @classmethod
     def load(cls, tokenizer: Path) -> "Origin":
-        """Empty for a model that was trained from scratch."""
+        """Read the origin in a tokenizer's folder. Empty for a model trained from scratch."""
         path = tokenizer / ORIGIN
         try:
             return cls.model_validate_json(path.read_bytes()) if path.exists() else cls()

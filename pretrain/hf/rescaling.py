@@ -35,7 +35,10 @@ class Rescaling(NamedTuple):
         return dataclasses.replace(sizes, length_scale=kind, trained_length=length)
 
     def _stretched(self, sizes: Architecture, name: object) -> Architecture:
-        """It replaces the model's own scaling, but for NTK's, which stock models have as a base."""
+        """The architecture with this RoPE scaling.
+
+        It replaces the model's own scaling, but for NTK's, which stock models have as a base.
+        """
         field = "encoding_options" if sizes.encoding in BUILTIN_ENCODINGS else "builtin_options"
         sections = getattr(sizes, field)
         if "rope" not in sections:

@@ -18,7 +18,10 @@ _STREAMED = re.compile(r"\w_(proj|norm)\.")  # parts of attention that a hook of
 
 
 class StreamedModel:
-    """`model_class` is a causal language model with Llama's names."""
+    """Runs a model while reading its weights a part at a time.
+
+    `model_class` is a causal language model with Llama's names.
+    """
 
     def __init__(self, model_class: Any, config: Any) -> None:
         self.config = config
@@ -26,7 +29,7 @@ class StreamedModel:
             self._model = model_class(config).eval()
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the tensors that the model's files must hold."""
+        """The shapes of the tensors that the model's files must hold, by name."""
         shapes = {name: tuple(x.shape) for name, x in self._model.named_parameters()}
         if self.config.tie_word_embeddings:
             shapes.pop(HEAD, None)
@@ -40,7 +43,7 @@ class StreamedModel:
         ids: Tensor,
         roundings: Sequence[torch.dtype] = (torch.float32,),
     ) -> Tensor:
-        """[roundings, tokens, ids], computed in float32.
+        """Compute the logits in float32, as [roundings, tokens, ids].
 
         Row i has every activation rounded to `roundings[i]`, as a model of that dtype would.
         """

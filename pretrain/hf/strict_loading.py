@@ -6,7 +6,10 @@ from pretrain.errors import UserError
 
 
 def load_whole(model_class: Any, folder: str, name: str, **options: Any) -> Any:
-    """transformers would only warn, and draw the other weights at random. `name` is the user's."""
+    """Load a model, and refuse it if any weight is missing or misshapen.
+
+    transformers would only warn, and draw the other weights at random. `name` is the user's.
+    """
     model, report = model_class.from_pretrained(
         folder, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )

@@ -22,7 +22,10 @@ Shapes = Mapping[str, tuple[int, ...]]
 def write_weights(
     folder: Path, shapes: Shapes, read: Callable[[str], Tensor], dtype: torch.dtype, shard_size: int
 ) -> None:
-    """Holds one shard at a time. A tensor of more than `shard_size` bytes has a shard to itself."""
+    """Write the weights as safetensors shards, with an index if there are several.
+
+    It holds one shard at a time. A tensor of more than `shard_size` bytes has a shard to itself.
+    """
     dtypes = {name: torch.float32 if is_gate(name) else dtype for name in shapes}
     plan = split_state_dict_into_shards_factory(
         {name: math.prod(shape) * dtypes[name].itemsize for name, shape in shapes.items()},
@@ -89,7 +92,7 @@ class WeightFiles:
 
     @classmethod
     def in_folder(cls, folder: Path) -> "WeightFiles":
-        """Where there are both, transformers takes the single file and not the index."""
+        """Open a folder's weights. As in transformers, a single file wins over an index."""
         single = (folder / SINGLE_FILE).exists()
         return cls(folder / x for x in ([SINGLE_FILE] if single else shard_names(folder / INDEX)))
 

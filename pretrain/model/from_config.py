@@ -11,7 +11,7 @@ _CUTOFF = 4.0  # nats. At 2 retrieval still fades, and 8 gives back most of the 
 
 
 def architecture_from(config: Config, vocab_size: int) -> Architecture:
-    """Of a model that starts from nothing. `init_from.continued_from` is for any other."""
+    """Build a new model's architecture. `init_from.continued_from` is for any other model."""
     model = config.model
     values = model.model_dump()
     sections = {name: values[name] for name in model.sections}

@@ -17,7 +17,7 @@ def importing_frameworks() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Both libraries warn of extensions that we do not use."""
+    """Silence the block's warnings. Both libraries warn of extensions that we do not use."""
     logging.disable(logging.WARNING)
     with warnings.catch_warnings(action="ignore"):
         yield
@@ -27,7 +27,10 @@ def _quiet() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_mlflow() -> Iterator[None]:
-    """DeepSpeed's autotuner would load it on every rank, and our uploader is another process."""
+    """Make `import mlflow` fail within the block.
+
+    DeepSpeed's autotuner would load it on every rank, and our uploader is another process.
+    """
     sys.modules.setdefault("mlflow", None)  # type: ignore[arg-type]  # importing it now fails
     try:
         yield

@@ -59,7 +59,7 @@ class RunSpec(NamedTuple):
 
     @property
     def phase(self) -> Phase:
-        """A job never trains in more than one."""
+        """The phase that this job trains in. It never trains in more than one."""
         return self.metadata.phases[-1]
 
     @property
@@ -118,7 +118,10 @@ def export_obstacle(config: Config, user: UserCode) -> str | None:
 def attention_backend(
     config: Config, sizes: Architecture, decays: list[bool], device: torch.device
 ) -> str:
-    """`decays` is by layer. If layers get different backends, their names are joined by `+`."""
+    """Name the backend that attention will use.
+
+    `decays` is by layer. If layers get different backends, their names are joined by `+`.
+    """
     shape = (0, 1, 1, config.model.head_size or 0)
     q = torch.empty(shape, dtype=getattr(torch, config.train.dtype), device=device)
     choose = functools.partial(
@@ -135,7 +138,10 @@ def attention_backend(
 def preflight(
     config: Config, for_gpu: bool | None = None, steering: Steering = NO_STEERING
 ) -> RunSpec:
-    """Raises `UserError` or `DataError`, and writes nothing."""
+    """Check the config, and open all that it names. It writes nothing.
+
+    Raises `UserError` or `DataError`.
+    """
     config = with_dtype(config, for_gpu)
     user, backend = check_config(config, for_gpu)
     check_run_folder(config.run_dir)

@@ -76,7 +76,7 @@ def exchange(
 
 
 def _part(x: Tensor, to_heads: bool, size: int) -> Tensor:
-    """Of the shape that one rank sends to another."""
+    """A slice of `x` with the shape that one rank sends to another."""
     if not to_heads:
         return x[:, :, : x.shape[2] // size]
     return x if x.ndim == 2 else x[:, : x.shape[1] // size]

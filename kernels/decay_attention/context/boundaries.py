@@ -23,7 +23,7 @@ class Boundaries(NamedTuple):
 
     @staticmethod
     def of(doc_ids: Tensor, rank: int, size: int, method: str = "ring") -> "Boundaries":
-        """For one of `size` ranks, from the whole sequences' [batch, n] on the CPU."""
+        """Find one rank's boundaries from the whole sequences' `doc_ids`, [batch, n] on the CPU."""
         rows, blocks = doc_ids.tolist(), []
         split = METHODS[method] if size > 1 else Method
         for chunks in split.blocks(len(rows[0]) // size, rank, size):
@@ -70,8 +70,9 @@ def _within(query_rows: list[list[int]], key_rows: list[list[int]]) -> tuple[lis
 
 
 def _across(query_rows: list[list[int]], key_rows: list[list[int]]) -> tuple[list[int], list[int]]:
-    """The same where the keys come first, so that one document at most has tokens on both sides.
+    """The lengths of the segments of a block whose keys all come before its queries.
 
+    At most one document has tokens on both sides.
     A row's segments are the keys before that document, the document, and the queries after it.
     """
     query_lengths, key_lengths = [], []

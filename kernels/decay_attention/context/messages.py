@@ -14,7 +14,7 @@ _ALIGNMENT = 256  # bytes; kernels load aligned tensors faster, and are compiled
 
 
 def empty_message(like: Sequence[Any], *ranks: int) -> Tensor:
-    """[bytes], or [ranks, bytes] for a collective."""
+    """Allocate a message for tensors `like` these: [bytes], or [ranks, bytes] for a collective."""
     return like[0].new_empty(*ranks, _starts(like)[-1], dtype=torch.uint8)
 
 

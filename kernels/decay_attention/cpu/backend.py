@@ -99,7 +99,7 @@ def _tiled_backward(block: Block, upstream: Upstream) -> Gradients:
 
 
 def _without_idle_window(block: Block) -> Block:
-    """A window that hides no key need not cost a mask."""
+    """Drop the block's window if it hides no key, so that it costs no mask."""
     queries, keys = block.queries.position, block.keys.position
     if block.window is None or queries is None or keys is None:
         return block

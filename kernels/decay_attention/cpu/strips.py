@@ -114,7 +114,10 @@ def _part_backward(tables: _Tables, upstream: Rows) -> Gradients:
 
 
 def _parts(block: Block) -> Iterator[_Part]:
-    """A head's rates are alike in every sequence, so a part takes the whole batch if it can."""
+    """Split the block's rows and heads into parts that are computed one at a time.
+
+    A head's rates are alike in every sequence, so a part takes the whole batch if it can.
+    """
     batch, kv_heads, n, _ = block.keys.k.shape
     group = block.queries.q.shape[1] // kv_heads
     room = max(1, _PAIRS_PER_THREAD * torch.get_num_threads() // (group * min(n, _HEIGHT) * n))

@@ -59,7 +59,7 @@ def banded_backward(
     totals: Gradients | None,
     dtype: torch.dtype,
 ) -> Gradients:
-    """`Backend.backward`, likewise."""
+    """`Backend.backward`, by a kernel that takes a band's block and `left`."""
     if (band := _band(block)) is None:
         return _fallback(block).backward(block, upstream, totals, dtype)
     if totals is None:

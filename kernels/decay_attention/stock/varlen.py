@@ -142,7 +142,7 @@ def _long_documents(
 
 
 def _pairs(block: Block, segments: Segments, left: int | None) -> Tensor:
-    """In parts, with as many for each row."""
+    """Count the query-key pairs that the block computes, in parts, with as many for each row."""
     keys = segments.key_offsets.diff().long()
     if _is_prefix(block):
         return band_pairs(segments.query_offsets.diff().long(), keys, True, left)
@@ -159,7 +159,10 @@ def _is_prefix(block: Block) -> bool:
 
 
 def _parts_for_cudnn(block: Block) -> list[tuple[Block, slice]]:
-    """cuDNN's causal mask needs m = n, so a prefix goes as two blocks, each with its columns."""
+    """Split a block with a prefix in two, each with its columns, or return [] if cuDNN cannot.
+
+    cuDNN's causal mask needs m = n.
+    """
     if not _is_prefix(block) or block.segments is None or not block.segments.whole:
         return []
     queries, keys = block.queries._replace(doc=None), block.keys._replace(doc=None)
@@ -190,7 +193,7 @@ def _layout(segments: Segments) -> tuple[Tensor, Tensor, int, int]:
 
 
 def _suits_cudnn(block: Block, q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Before Hopper it is no faster than FlashAttention."""
+    """Whether to use cuDNN for the block. Before Hopper it is no faster than FlashAttention."""
     if backends.architecture(q.device) < 90 or _is_prefix(block):
         return False
     grouped = q.shape[1] != k.shape[1]

@@ -97,7 +97,7 @@ def _launch(
     results: tuple[Tensor | None, ...],
     add: bool,
 ) -> None:
-    """A program holds a tile of each of `held`, and writes that tile of `results`."""
+    """Launch a kernel. Each program holds a tile of `held`, and writes that tile of `results`."""
     block, sides = schedule.block, (schedule.queries, schedule.keys)
     own, other = sides[::-1] if kernel is key_backward_kernel else sides
     tma = launch.tma and all(map(_suits_tma, other.streamed))

@@ -323,7 +323,10 @@ def key_backward_kernel(
     D: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr, DECAY: tl.constexpr,
     EXPOSED: tl.constexpr, SPLIT_CLOCK: tl.constexpr, TMA: tl.constexpr, ADD: tl.constexpr,
 ):  # fmt: skip
-    """Tiles are [keys, queries] here. One program serves all the query heads of its keys."""
+    """Compute the gradients of the keys, the values and the keys' gates.
+
+    Tiles are [keys, queries] here. One program serves all the query heads of its keys.
+    """
     batch, kv_head, kv_row = place()
     tile = tl.program_id(0)
     own = tile * OWN + tl.arange(0, OWN)

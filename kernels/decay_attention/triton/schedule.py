@@ -55,8 +55,9 @@ class Schedule:
     """Both sides of a block in slot order, and the runs of tiles that pair them."""
 
     def __init__(self, block: Block, floor: Tensor | None, upstream: Upstream | None) -> None:
-        """`floor` bounds each row's log-sum-exp from below; a causal block needs none.
+        """Sort the block's queries and keys into their slots.
 
+        `floor` bounds each row's log-sum-exp from below; a causal block needs none.
         `upstream` makes it a schedule for the backward pass.
         """
         self.block = block

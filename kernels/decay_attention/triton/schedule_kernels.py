@@ -77,7 +77,7 @@ def _dots(a, b):
 
 @triton.jit
 def _class(level, classes):
-    """Any class gives the right result, so long as it is one: a NaN gets the first."""
+    """Clamp `level` to a class. Any class gives the right result, so a NaN gets the first."""
     return tl.where(level > 0, tl.minimum(level, classes - 1), 0).to(tl.uint8)
 
 
@@ -225,7 +225,7 @@ def _write_indices(Indices, Summary, row, where, token, shown, first, stop):
 
 @triton.jit
 def _write_clock(Scalars, Clock, KeyClock, batch, head, token):
-    """From the block's first key, which keeps it small. Return it in float64."""
+    """Store the clock since the block's first key, which keeps it small. Return it in float64."""
     origin = tl.load(scalars_at(KeyClock, batch, head, 0))
     clock = (load_scalars(Clock, batch, head, token, 0) - origin).to(tl.float64)
     clock = tl.where(token >= 0, clock, 0.0)

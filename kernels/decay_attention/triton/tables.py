@@ -26,7 +26,7 @@ NO_PEAK = tl.constexpr(-3e38)  # finite, so that a row with no key yet has no Na
 
 
 def _fields(count: int) -> list[Any]:
-    """Their numbers, and then how many there are."""
+    """Constants that number a table's `count` fields, and then `count` itself."""
     return [tl.constexpr(number) for number in range(count + 1)]
 
 
@@ -48,12 +48,12 @@ CEILING, KEY_SCALARS = LSE, tl.constexpr(3)
 
 
 def vectors(x: Tensor | None) -> tuple[Any, ...] | None:
-    """[batch, heads, tokens, d], whose last dimension is dense."""
+    """A kernel's argument for [batch, heads, tokens, d]: the tensor and strides. d is dense."""
     return None if x is None else (x, *x.stride()[:3])
 
 
 def scalars(x: Tensor | None) -> tuple[Any, ...] | None:
-    """[batch, heads or 1, tokens] or [batch, tokens].
+    """A kernel's argument for [batch, heads or 1, tokens] or [batch, tokens], with its strides.
 
     Triton compiles anew for a stride that is 1 or no multiple of 16, which depends on the length.
     So strides go in sixteenths.
@@ -72,7 +72,7 @@ def padded(size):
 
 @triton.jit
 def place():
-    """A grid is (parts of the sequence, heads, batch). Return batch, head and their flat index."""
+    """This program's batch, head and their flat index, in a grid of (parts, heads, batch)."""
     head, batch = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
     return batch, head, batch * tl.num_programs(1) + head
 
@@ -84,7 +84,7 @@ def scalars_at(X, batch, head, tokens):
 
 @triton.jit
 def load_scalars(X, batch, head, tokens, other):
-    """Token −1 gives `other`."""
+    """Load one number for each token. Token −1 gives `other`."""
     return tl.load(scalars_at(X, batch, head, tokens), tokens >= 0, other)
 
 
@@ -104,7 +104,7 @@ def _vectors_at(X, batch, head, tokens, D: tl.constexpr):
 
 @triton.jit
 def load_vectors(X, batch, head, tokens, D: tl.constexpr):
-    """Token −1 gives zeros."""
+    """Load one vector for each token. Token −1 gives zeros."""
     pointers, mask = _vectors_at(X, batch, head, tokens, D)
     return tl.load(pointers, mask, 0.0)
 

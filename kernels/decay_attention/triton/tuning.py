@@ -56,7 +56,10 @@ def tuning_for(block: Block) -> Tuning:
 
 
 def entry_name(architecture: int, head_size: int, gates: str) -> str:
-    """`gates` is none, rate, exposure or clock: the last of these that a call has."""
+    """The key of a call's entry in the tuning table, such as `sm90/d128/rate`.
+
+    `gates` is none, rate, exposure or clock: the last of these that a call has.
+    """
     # sm80 stands for all the others too: it fits the smallest, with 99 KB of shared memory.
     architecture = architecture if architecture in (90, 100) else 80
     return f"sm{architecture}/d{64 if head_size <= 64 else 128}/{gates}"

@@ -21,7 +21,7 @@ _FLOAT64_NOISE = 1e-12
 
 
 def find_steps(source: Path, steps: Sequence[int], rescaling: Rescaling) -> list[Checkpoint]:
-    """Oldest first, and all of one model. With no `steps`, it is the source's newest."""
+    """Open the steps' checkpoints, oldest first, or else the newest. All must be of one model."""
     if repeated := [step for step, times in Counter(steps).items() if times > 1]:
         raise UserError(f"--step names step {repeated[0]} more than once; name each step once")
     checkpoints = []
@@ -36,7 +36,10 @@ def find_steps(source: Path, steps: Sequence[int], rescaling: Rescaling) -> list
 
 
 def read_mean(checkpoints: Sequence[Checkpoint], name: str) -> Tensor:
-    """In float32. The sum is in float64, so a weight that was frozen keeps its bits."""
+    """Read the mean of one weight over the checkpoints.
+
+    The result is float32. The sum is in float64, so a weight that was frozen keeps its bits.
+    """
     if len(checkpoints) == 1:
         return checkpoints[0].read(name)
     total = torch.zeros(checkpoints[0].shape(name), dtype=torch.float64)
@@ -56,7 +59,7 @@ def check_mean(folder: Path, checkpoints: Sequence[Checkpoint]) -> None:
 
 
 def _is_mean(files: WeightFiles, checkpoints: Sequence[Checkpoint], name: str) -> bool:
-    """The steps' distances from the written weight must cancel, but for its rounding."""
+    """Whether the written weight is the checkpoints' mean, but for its rounding."""
     steps = len(checkpoints)
     distances = files.read(name).double().mul_(-steps)
     for checkpoint in checkpoints:

@@ -55,7 +55,7 @@ def _with_flat_imports(module: str) -> tuple[str, list[str]]:
 
 
 def write_sources(folder: Path, user_classes: dict[str, str], user_sources: dict[str, str]) -> None:
-    """The user's own classes come by their names and their files' text, both by key."""
+    """Write an export's Python files. The user's classes come as names and texts, both by key."""
     sources = bundled_sources() | {f"user_{key}": text for key, text in user_sources.items()}
 
     sources[_CONFIG] += _naming(x for x in bundled_sources(_CONFIG) if x != _CONFIG)
@@ -67,7 +67,7 @@ def write_sources(folder: Path, user_classes: dict[str, str], user_sources: dict
 
 
 def _naming(modules: Iterable[str]) -> str:
-    """transformers copies only the files that the one it loads names itself."""
+    """Import lines for `modules`: transformers copies only the files that its entry names."""
     lines = "".join(f"from .{name} import __name__ as _\n" for name in modules)
     return f"\n# transformers finds the other files by these lines.\n{lines}"
 

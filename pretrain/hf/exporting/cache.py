@@ -43,7 +43,10 @@ def _exporting_code() -> bytes:
 
 
 def cached_export(checkpoint: Checkpoint, trust_remote_code: bool) -> Path | None:
-    """Made if it is missing or damaged. None if there is no run to keep it, or a read-only one."""
+    """The folder of the checkpoint's export in its run's cache.
+
+    It is made if missing or damaged. None if there is no run to keep it, or a read-only one.
+    """
     folder = cache_folder(checkpoint)
     if folder is None:
         return None
@@ -78,7 +81,7 @@ def share_export(checkpoint: Checkpoint, out: Path) -> None:
 
 
 def _link(source: Path, target: Path) -> None:
-    """Only weights share their space, since people edit the other files."""
+    """Hard-link a file of weights. Copy any other, since people edit those."""
     if source.suffix == ".safetensors":
         with contextlib.suppress(OSError):  # not every file system has hard links
             os.link(source, target)

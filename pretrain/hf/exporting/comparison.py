@@ -25,7 +25,7 @@ _ROUNDING_MARGIN = 5
 
 
 class Comparison(NamedTuple):
-    """Both are the RMS of a difference in logits, over the RMS of the logits."""
+    """An export's error and its limit, each the RMS of a difference in logits over their RMS."""
 
     error: float
     limit: float
@@ -38,8 +38,9 @@ def compare_with_trainer(
     read: Callable[[str], Tensor] | None = None,
     generate: bool = True,
 ) -> Comparison:
-    """Runs the code in `folder`, if it has any. Raises `UserError` past the limit.
+    """Compare an export's logits with the trainer's, and raise `UserError` past the limit.
 
+    It runs the code in `folder`, if that has any.
     `lossless` tells that the export's dtype has rounded no weight. `read` gives weights to run in
     place of the folder's. `generate` also tries its tokenizer, its cache and its generation config.
     """
@@ -82,7 +83,10 @@ def compare_with_trainer(
 
 
 def _unscaled_part(probe: Probe, sizes: Architecture, config: dict[str, Any]) -> Probe:
-    """With another length scale or T, an export matches its checkpoint only within T."""
+    """Cut the probe to the tokens on which the export and its checkpoint must agree.
+
+    With another length scale or T, an export matches its checkpoint only within T.
+    """
     theirs = (sizes.length_scale, sizes.trained_length)
     ours = (config.get("length_scale", "none"), config["trained_length"])
     acting = [length for kind, length in (theirs, ours) if kind != "none" or sizes.cutoff]
@@ -92,7 +96,10 @@ def _unscaled_part(probe: Probe, sizes: Architecture, config: dict[str, Any]) ->
 
 
 def _differs(checkpoint: Checkpoint, cause: str) -> UserError:
-    """`generate` and `eval` export too, so the advice names the command that has the flag."""
+    """The error for an export that differs from its checkpoint.
+
+    `generate` and `eval` export too, so the advice names the command that has the flag.
+    """
     advice = (
         "Your own classes may break a rule of docs/architecture.md, which `pretrain doctor` names"
         if checkpoint.user_sources()

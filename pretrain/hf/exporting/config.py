@@ -21,7 +21,7 @@ ROPE_KEYS = {"original_length": "original_max_position_embeddings", "pair_factor
 
 
 def stock_config(sizes: Architecture, seq_len: int, origin: Origin) -> dict[str, Any] | None:
-    """Plain RoPE needs no code of ours. None if no stock architecture can hold it."""
+    """The config.json of a stock architecture that can hold the model, or None if none can."""
     extras = sizes.length_scale != "none" or not has_stock_options(sizes)
     family = _family(sizes, origin) if sizes.encoding_label == "rope" and not extras else None
     if family is None:

@@ -51,7 +51,7 @@ def export(
     rescaling: Rescaling | None = None,
     finish: Callable[[Path], None] = lambda _: None,
 ) -> Exported:
-    """`source` is a checkpoint, an import, or a run, which stands for `step` or its newest.
+    """Write a Hugging Face folder from a checkpoint, an import, or a run's `step` or newest.
 
     The weights of several steps are averaged, and all else is the newest one's. `finish` may add
     to the folder before it appears.
@@ -99,7 +99,10 @@ def export(
 def _check(
     folder: Path, checkpoints: list[Checkpoint], config: dict[str, Any], lossless: bool
 ) -> Comparison:
-    """An average has no stored logits: its code is held to each step, and its weights to theirs."""
+    """Compare the export with its checkpoints, and return the worst comparison.
+
+    An average has no stored logits: its code is held to each step, and its weights to theirs.
+    """
     if len(checkpoints) == 1:
         return compare_with_trainer(folder, checkpoints[0], lossless)
     comparisons = [
@@ -149,7 +152,10 @@ def _read(checkpoints: list[Checkpoint], config: dict[str, Any], name: str) -> T
 
 
 def _zeros(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    """Llama and Qwen3 have one switch for the biases of all four projections."""
+    """The shapes of the zero biases that a stock model needs, by name.
+
+    Llama and Qwen3 have one switch for the biases of all four projections.
+    """
     sizes = checkpoint.architecture
     layers = range(sizes.layers) if config.get("attention_bias") else ()
     return {f"model.layers.{layer}.self_attn.o_proj.bias": (sizes.width,) for layer in layers}

@@ -68,7 +68,10 @@ def end_of_turn_id(checkpoint: Checkpoint) -> int | None:
 
 
 def tokenizer_config(checkpoint: Checkpoint, context: int | None, grown: int) -> dict[str, Any]:
-    """`context` is `--context`, and `grown` a length that the model has gained since its import."""
+    """The export's tokenizer_config.json.
+
+    `context` is `--context`, and `grown` a length that the model has gained since its import.
+    """
     settings, files = _tokenizer_settings(checkpoint), _files(checkpoint)
     if "model_max_length" in settings:
         settings["model_max_length"] = context or max(settings["model_max_length"], grown)

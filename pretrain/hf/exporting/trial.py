@@ -60,7 +60,7 @@ def try_rules(
 
 
 def _export(sizes: Architecture, key: str, user: UserCode) -> str:
-    """Through the files of an export, with two layers or one turn of the pattern."""
+    """Check that a part gives the same once exported, in two layers or one turn of the pattern."""
     layers = min(max(2, len(sizes.layer_encodings)), sizes.layers)
     sizes = dataclasses.replace(sizes, layers=layers, mlp_width=8, tie_embeddings=False)
     rules = Rules(sizes, key, user.classes)

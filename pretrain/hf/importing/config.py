@@ -27,7 +27,7 @@ _REWRITTEN = re.compile(
 
 
 class UnsupportedError(Exception):
-    """Says which part of the source we cannot reproduce."""
+    """A part of the source that we cannot reproduce. The message says which."""
 
 
 def read_config(stored: dict[str, Any]) -> tuple[Any, Any]:
@@ -122,7 +122,7 @@ def other_settings(stored: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
 
 
 def model_section(config: Any) -> ModelConfig:
-    """`config` is transformers' reading of the file, with its defaults filled in."""
+    """Translate transformers' config, with its defaults filled in, into our `model` section."""
     keys = {ours: getattr(config, theirs, None) for ours, theirs in SIZE_KEYS.items()}
     if isinstance(config, DecayConfig):
         keys = _own_keys(config.as_architecture())
@@ -166,7 +166,10 @@ def _layer_encodings(config: Any) -> list[str]:
 
 
 def _layer_windows(config: Any) -> list[int]:
-    """One that covers the stated context counts too, since models are run past that."""
+    """The pattern of the layers' sliding windows, or [] if they have none.
+
+    A window that covers the stated context counts too, since models are run past that.
+    """
     window = None if config.model_type == "llama" else config.sliding_window
     if window is None:
         return []

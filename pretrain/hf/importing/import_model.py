@@ -38,7 +38,10 @@ _PROBE_TOKENS, _PROBE_IDS = 128, 256
 
 
 def import_model(name: str, out: Path, copy_of: str | None = None) -> Architecture:
-    """`name` is a Hugging Face name, or a folder that may be a `copy_of` one. No code is run."""
+    """Convert a Hugging Face model into a checkpoint at `out`, and return its architecture.
+
+    `name` is a Hugging Face name, or a folder that may be a `copy_of` one. No code is run.
+    """
     check_vacant(out)
     source = SourceModel(name)
     try:
@@ -103,7 +106,10 @@ def _settings(config: Any) -> Config:
 
 
 def _architecture(settings: Config, vocab_size: int) -> Architecture:
-    """max_position_embeddings is often far from the trained length, so it does not stand in."""
+    """The imported model's architecture, with a trained length only if one is stated.
+
+    max_position_embeddings is often far from the trained length, so it does not stand in.
+    """
     sizes = architecture_from(settings, vocab_size)
     return dataclasses.replace(sizes, trained_length=settings.model.trained_length)
 
@@ -126,7 +132,7 @@ def _streamed(model_class: Any, config: Any) -> StreamedModel:
 
 
 def _use_standard_names(weights: WeightFiles, tied: bool) -> None:
-    """transformers also loads a tied model that was saved under other names."""
+    """Rename a tied model's tensors that were saved under other names, as transformers allows."""
     if tied and EMBEDDING.removeprefix("model.") in weights.tensors:  # saved without its head
         weights.tensors = {f"model.{name}": x for name, x in weights.tensors.items()}
     if tied and HEAD in weights.tensors and EMBEDDING not in weights.tensors:  # by `save_model`
@@ -159,7 +165,7 @@ def _check_tensors(weights: WeightFiles, theirs: StreamedModel, ours: StreamedMo
 def _probe(
     weights: WeightFiles, theirs: StreamedModel, ours: StreamedModel, vocab_size: int
 ) -> Probe:
-    """The source's own logits. Ours must match, in case a key that we do not know changes them."""
+    """Compute the source's logits, and check ours against them: an unknown key may change them."""
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(vocab_size, (_PROBE_TOKENS,), generator=generator)
     ids = torch.randperm(vocab_size, generator=generator)[:_PROBE_IDS]

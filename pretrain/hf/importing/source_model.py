@@ -12,7 +12,10 @@ _ADVICE = "give a model's folder, or its Hugging Face name"
 
 
 class SourceModel:
-    """Files are fetched as they are asked for, so a refusal comes before the weights do."""
+    """The Hugging Face model to import, from a folder or the Hub.
+
+    Files are fetched as they are asked for, so a refusal comes before the weights do.
+    """
 
     def __init__(self, name: str) -> None:
         path = Path(os.path.expanduser(name))

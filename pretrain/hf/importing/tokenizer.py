@@ -24,7 +24,10 @@ class ImportedTokenizer(NamedTuple):
 def import_tokenizer(
     source: SourceModel, config: Any, generation: dict[str, Any], parent: Path
 ) -> ImportedTokenizer:
-    """`generation` has config.json's settings, for a source with no generation config."""
+    """Copy the source's tokenizer and generation settings, and return them with the special ids.
+
+    `generation` has config.json's settings, for a source with no generation config.
+    """
     files = source.files
     files.fetch_settings()
     tokenizer = tokenizer_of(files)

@@ -36,7 +36,7 @@ class Entries(NamedTuple):
 
     @property
     def device(self) -> torch.device:
-        """A cache that offloads asks."""
+        """The keys' device. Read by transformers' offloading cache."""
         return self.keys.device
 
     def map(self, change: Callable[..., Tensor], *others: "Entries") -> "Entries":
@@ -100,7 +100,7 @@ def _unusable(kind: str) -> ValueError:
 
 
 class _GatedLayer(DynamicLayer):
-    """`append` adds tokens, and returns all that their queries may see."""
+    """A cache layer with gates. `append` adds tokens, and returns all that their queries see."""
 
     length: Tensor | None = None  # how many of those are filled, if not all
     bounds: Tensor | None = None  # `key_bounds` of all tokens that it has held, if they decay
@@ -133,13 +133,16 @@ class _GatedLayer(DynamicLayer):
         self.bounds = key_bounds(new.keys, new.exposure, self.bounds)
 
     def lazy_initialization(self, *_: Any) -> None:
-        """Only the first tokens tell which gates there are."""
+        """Do nothing: only the first tokens tell which gates there are."""
 
     def append(self, new: Entries, mask: Tensor | None) -> Entries:
         raise NotImplementedError
 
     def update(self, new: Any, mask: Any, *_: Any, **__: Any) -> Any:
-        """`Cache.update`, which offloads, passes on two arguments and returns two results."""
+        """Append the `new` entries, and return all that their queries may see, with `length`.
+
+        `Cache.update`, which offloads, passes on two arguments and returns two results.
+        """
         if isinstance(new, Tensor):
             raise ValueError("this cache belongs to a model with a decay; use an empty one")
         seen = self.append(new, mask)
@@ -277,7 +280,7 @@ class FixedLayer(_GatedLayer):
         self.cumulative_length: Any = 0  # a tensor once there are tokens
 
     def allocate(self, model: Entries) -> None:
-        """`model` has the sizes, but for the number of tokens."""
+        """Allocate zeros for `max_cache_len` tokens, otherwise shaped like `model`."""
         tokens = self.max_cache_len
         self.store(
             model.map(lambda x: _fixed_in_place(x.new_zeros(*x.shape[:2], tokens, *x.shape[3:])))
@@ -391,7 +394,7 @@ def last_places(real: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def taken(entries: Entries, tokens: Tensor) -> Entries:
-    """`tokens` is [batch, any]."""
+    """Gather each row's entries at `tokens`, which is [batch, any]."""
 
     def take(x: Tensor) -> Tensor:  # not `gather`, which copies a number at a time
         batch, heads, n = x.shape[:3]

@@ -119,7 +119,10 @@ class DecayAttention(nn.Module):
     def forward(
         self, x: Tensor, info: TokenInfo, cache: Any, with_weights: bool = False, last: int = 0
     ) -> tuple[Tensor, Tensor | None]:
-        """With `last`, the output is of that many tokens at the end. The cache gets them all."""
+        """Return attention's output and, if asked for, its weights.
+
+        With `last`, the output is of that many tokens at the end. The cache gets them all.
+        """
         q, k, v = (
             projection(x).unflatten(-1, (-1, self.config.head_dim)).transpose(1, 2)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
@@ -165,7 +168,10 @@ class DecayAttention(nn.Module):
     def scaled_queries(
         self, encoded: Encoded, positions: Tensor, options: dict[str, Any]
     ) -> Tensor:
-        """`encoded` has all keys so far, and `options` are `attention`'s gates and masks."""
+        """The queries, with the length scale applied past the trained length.
+
+        `encoded` has all keys so far, and `options` are `attention`'s gates and masks.
+        """
         scale, keys = self.length_scale, encoded.k.shape[2]
         if scale is None or keys <= scale.trained_length:
             return encoded.q
@@ -189,7 +195,10 @@ def _decoded(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
 def _written_out(
     q: Tensor, k: Tensor, v: Tensor, window: int | None, **gates: Any
 ) -> tuple[Tensor, Tensor]:
-    """The output is made from the weights, so that they get gradients, as a stock model's do."""
+    """Compute attention by way of its full matrix of weights, and return output and weights.
+
+    The output is made from the weights, so that they get gradients, as a stock model's do.
+    """
     inputs = with_clock(checked(Inputs(q, k, v, **gates), tolerance=0))
     with without_autocast(q.device):
         block = causal_block(inputs, scale_of(q, None), math.inf, checked_window(window))
@@ -219,7 +228,7 @@ class DecayLayer(GradientCheckpointingLayer):
     def forward(
         self, x: Tensor, info: TokenInfo, cache: Any, with_weights: bool = False, last: int = 0
     ) -> Any:
-        """One tensor, as hooks expect, unless attention's weights are asked for too."""
+        """Run the layer. It returns one tensor, as hooks expect, unless asked for the weights."""
         out, weights = self.self_attn(self.input_layernorm(x), info, cache, with_weights, last)
         x = x[:, -last:] + out
         x = x + self.mlp(self.post_attention_layernorm(x))
@@ -238,7 +247,7 @@ class DecayPreTrainedModel(PreTrainedModel):
         super().__init__(config)
 
     def set_attn_implementation(self, attn_implementation: Any, **_: Any) -> None:
-        """transformers' own would only warn, and change nothing."""
+        """Record the implementation, or refuse it. transformers' own method would only warn."""
         if isinstance(attn_implementation, dict):  # by sub-model, and "" is the whole
             attn_implementation = attn_implementation.get("", self.config._attn_implementation)
         check_implementation(attn_implementation)
@@ -389,7 +398,10 @@ class DecayForCausalLM(DecayPreTrainedModel, GenerationMixin):
         )
 
     def create_masks_for_generate(self, attention_mask: Tensor | None, **inputs: Any) -> Any:
-        """`generate` calls this for a static cache. Its own mask would be tokens × tokens."""
+        """Give a static cache our layers, and return a padding mask of a steady size.
+
+        `generate` calls this for a static cache. Its own mask would be tokens × tokens.
+        """
         cache = inputs["cache"] if "cache" in inputs else inputs["past_key_values"]
         install_gated_layers(cache, self.model.windows)  # before any compiled step
         return None if attention_mask is None else steady_mask(attention_mask, cache)

@@ -29,7 +29,10 @@ class TokenInfo(NamedTuple):
 
 
 def token_info(x: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Any) -> TokenInfo:
-    """Values only choose between a quick way and a general one, so torch.compile needs none."""
+    """Work out the new tokens' positions, padding and documents.
+
+    Values only choose between a quick way and a general one, so torch.compile needs none.
+    """
     batch, tokens = x.shape[:2]
     cached = 0 if cache is None else cache.get_seq_length()  # a tensor, in a static cache
     columns = torch.arange(tokens, device=x.device) + cached
@@ -57,7 +60,10 @@ def token_info(x: Tensor, mask: Tensor | None, positions: Tensor | None, cache: 
 
 
 def _with_documents(info: TokenInfo) -> TokenInfo:
-    """A document begins at each real token whose position is not past the last real token's."""
+    """Add document ids and starts to `info`.
+
+    A document begins at each real token whose position is not past the last real token's.
+    """
     positions = info.positions
     real = torch.ones_like(positions).bool() if info.new_mask is None else info.new_mask
     columns = torch.arange(positions.shape[1], device=positions.device)
