@@ -1,5 +1,6 @@
 """Run the stages of several configs on this machine."""
 
+import contextlib
 import signal
 import sys
 import threading
@@ -32,7 +33,7 @@ def run_here(configs: Sequence[Config], at_once: int = 1, only_train: bool = Fal
     check_shared_data(stages for _, stages in plans)
     runner = _Runner(at_once, most_ranks if gpus else 0)
     skipped = ("export", "eval", "report") if only_train else ("report",)  # one report has all
-    with catching_stops(), ThreadPoolExecutor(at_once) as pool:
+    with catching_stops(), ThreadPoolExecutor(at_once) as pool, contextlib.closing(runner):
         futures: dict[Path | None, Future[bool]] = {}
         for config, stages in plans:  # a run comes after the one that it starts from
             left = [x for x in stages if not (x.done or x.job.command in skipped)]
@@ -50,7 +51,14 @@ class _Runner:
 
     def __init__(self, slots: int, gpus_a_slot: int) -> None:
         self._shares = [share_of_machine(slot, slots, gpus_a_slot) for slot in range(slots)]
-        self._preparing = threading.Lock()
+        self._preparing, self._running = threading.Lock(), set[Child]()
+        self._is_closed = False
+
+    def close(self) -> None:
+        """Kill the stages that still run, as after a second Ctrl-C."""
+        self._is_closed = True
+        for child in self._running.copy():
+            child.send_signal(signal.SIGKILL)
 
     def run(self, config: Config, stages: list[Stage], parent: Future[bool] | None) -> bool:
         if parent and config.init_from and not parent.result() and not stop_requested():
@@ -62,32 +70,33 @@ class _Runner:
         try:
             with self._preparing:  # the runs may share their data
                 raw = [x for x in stages if x.owner != config.run_dir and not x.output.exists()]
-                if not all(_run_stage(x, share) for x in raw):
+                if not all(self._run_stage(x, share) for x in raw):
                     return False
             if not (own := [x for x in stages if x.owner == config.run_dir]):
                 print(f"{config.run_dir.name}: finished already", flush=True)
             failed = set[str]()  # one evaluation's failure does not stop the run's others
             for stage in own:
-                if failed & set(stage.after) or not _run_stage(stage, share):
+                if failed & set(stage.after) or not self._run_stage(stage, share):
                     failed.add(stage.label)
             return not failed
         finally:
             self._shares.append(share)
 
+    def _run_stage(self, stage: Stage, env: dict[str, str]) -> bool:
+        """Run it in a child, with its owner's name before each line. Return whether it worked."""
+        if stop_requested() or self._is_closed:
+            return False
 
-def _run_stage(stage: Stage, env: dict[str, str]) -> bool:
-    """Run it in a child, with its owner's name before each line. Return whether it succeeded."""
-    if stop_requested():
-        return False
+        def show(text: str) -> None:
+            for line in filter(None, map(str.rstrip, text.splitlines())):
+                print(f"{stage.owner.name}:   {line}\n", end="", file=sys.stderr, flush=True)
 
-    def show(text: str) -> None:
-        for line in filter(None, map(str.rstrip, text.splitlines())):
-            print(f"{stage.owner.name}:   {line}\n", end="", file=sys.stderr, flush=True)
-
-    print(f"{stage.owner.name}: {stage.label}\n", end="", flush=True)  # one write, among threads
-    with Child(stage.job.run, env=env, output=show, when_orphaned=signal.SIGTERM) as child:
-        child.wait()
-        error = child.error("its process")
-    if error and not isinstance(error, StoppedError):
-        show(f"pretrain {stage.job.command}: {error}")
-    return error is None
+        print(f"{stage.owner.name}: {stage.label}\n", end="", flush=True)  # in one write
+        with Child(stage.job.run, env=env, output=show, when_orphaned=signal.SIGTERM) as child:
+            self._running.add(child)
+            child.wait()
+            self._running.remove(child)
+            error = child.error("its process")
+        if error and not (isinstance(error, StoppedError) or self._is_closed):
+            show(f"pretrain {stage.job.command}: {error}")
+        return error is None
