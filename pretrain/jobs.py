@@ -169,6 +169,8 @@ class Evaluate(Evaluation, Job):
         names = EvaluationConfig.model_fields.keys() - {"jobs", "every", "gpu"}
         given = {name: flags.pop(name) for name in names & flags.keys()}
         given |= {name: listed(given.get(name)) for name in ("tasks", "lengths")}
+        if not given["tasks"]:
+            raise UserError("--task names no task; give one, such as perplexity")
         return from_flags(cls, settings=from_flags(EvaluationConfig, **given), **flags)
 
     def run(self) -> None:

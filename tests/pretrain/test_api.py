@@ -78,6 +78,7 @@ def test_a_mistake_is_raised_in_any_thread():
         ("load_config", pretrain.train, "tiny", {}),
         ("there is no option --dty", pretrain.export, "run", {"out": "x", "dty": "float32"}),
         ("--dtype is .*, but should", pretrain.export, "run", {"out": "x", "dtype": ["float32"]}),
+        ("--task names no task", pretrain.evaluate, "run", {"out": "x", "tasks": []}),
         ("no result", pretrain.evaluate, "run", {"out": "x", "tasks": "kv", "part": "0/2"}),
     ]:
         with ThreadPoolExecutor() as pool, pytest.raises(pretrain.UserError, match=message):
