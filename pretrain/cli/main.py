@@ -20,7 +20,7 @@ COMMANDS = {
     "doctor": "check this machine, or a cluster, before a run",
     "plan": "estimate a config's size, memory and traffic, and find layouts that fit",
     "train": "train a model, or resume its run",
-    "sync": "upload a run to MLflow",
+    "sync": "send a run's metrics to MLflow or TensorBoard",
     "fetch": "download what a config needs, for nodes with no internet",
     "submit": "queue the whole pipeline on Slurm",
     "sweep": "run a grid of configs, here or on Slurm",

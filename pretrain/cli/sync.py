@@ -25,9 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from pretrain.runs.folder import IDENTITY
     from pretrain.slurm.record import runs_in
-    from pretrain.tracking.choosing import names_to_sync
+    from pretrain.tracking.choosing import OPTIONAL, names_to_sync
     from pretrain.tracking.destination import StoreError
 
+    if options.to not in (None, "mlflow", *OPTIONAL):
+        raise UserError(f"--to {options.to}: choose one of mlflow, {', '.join(OPTIONAL)}")
     runs, failures, down = runs_in(options.run_dir), 0, dict[str, str]()
     is_sweep = runs != [options.run_dir]
     for run_dir in runs:

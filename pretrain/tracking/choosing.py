@@ -44,8 +44,6 @@ def destination_named(
     """Build a destination for `pretrain sync`. docs/tracking.md gives MLflow's defaults."""
     if name in OPTIONAL:
         return OPTIONAL[name](run_dir)
-    if name != "mlflow":
-        raise UserError(f"--to {name}: choose one of mlflow, {', '.join(OPTIONAL)}")
     if address := choose_address(run_dir, uri, read_record(run_dir).tracking_uri):
         return MLflow(run_dir, address, experiment)
     raise UserError(f"the tracking URI is `{OFF}`; give another with --uri")

@@ -123,8 +123,9 @@ def test_sync_fills_a_sweep_that_was_trained_without_it(tmp_path, capsys):
         assert f"Sent {sent} values to {tmp_path}/seed=2/tensorboard." in capsys.readouterr().out
     assert [curves(x)["loss"] for x in sorted(tmp_path.iterdir())] == [[(1, 1)], [(1, 1), (2, 2)]]
     assert not list(tmp_path.glob("*/mlflow.db"))
-    assert main(["sync", str(tmp_path / "seed=1"), "--to=wandb"]) == 2
-    assert "choose one of mlflow, tensorboard" in capsys.readouterr().err
+    for folder in (tmp_path / "seed=1", tmp_path):
+        assert main(["sync", str(folder), "--to=wandb"]) == 2
+        assert capsys.readouterr().err.count("choose one of mlflow, tensorboard") == 1
 
 
 def test_it_is_written_while_mlflow_is_down(tmp_path, monkeypatch, capfd):
