@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, nn
 
 ALIGNMENT = 16  # bytes
+# Each kind of layer takes a graph for each pass of recompute, with and without the reach penalty,
+# and for validation and the probe. Past Dynamo's limit of 8, the rest would run uncompiled.
+_MOST_GRAPHS = 64
 
 
 def compile_aligned(function: Callable[..., Any], *modules: nn.Module) -> Callable[..., Any]:
@@ -16,6 +19,7 @@ def compile_aligned(function: Callable[..., Any], *modules: nn.Module) -> Callab
     assume that it is in all, and nothing checks. But ZeRO packs parameters end to end, so one whose
     size is odd shifts all that follow. Those are copied for each call.
     """
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS)
     compiled = torch.compile(function, dynamic=False)  # a run has one shape
     return with_parameters(compiled, _aligned, *modules)
 

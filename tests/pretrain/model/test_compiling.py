@@ -11,6 +11,7 @@ from pretrain.config.files import shipped
 from pretrain.model.builtin_encodings import Gate
 from pretrain.runs.loading import load_config
 from tests.pretrain.small_runs import (
+    HYBRID,
     USER_ENCODING,
     assert_same_curve,
     in_layout,
@@ -139,6 +140,21 @@ def traced_metrics(config):
     torch.compile = functools.partial(torch.compile, backend="aot_eager")
     _unfuse_swiglu()
     return metrics_of(config)
+
+
+def metrics_if_all_is_compiled(config):
+    torch.compile = functools.partial(torch.compile, backend="eager")
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    _unfuse_swiglu()
+    return metrics_of(config)
+
+
+def test_a_hybrid_with_recompute_and_a_late_penalty_never_falls_back_to_eager(data, tmp_path):
+    """Each of its two kinds of layer takes five graphs, and Dynamo's own limit is eight."""
+    keys = [*HYBRID, "train.compile=layers", "train.recompute=true", "train.seq_len=32"]
+    keys += ["train.reach_penalty=0.3", "train.reach_penalty_start=0.5"]
+    (rows,) = in_layout(metrics_if_all_is_compiled, [small_config(data, tmp_path, *keys)])
+    assert "reach_penalty" not in rows[0] and rows[-1]["reach_penalty"] > 0
 
 
 @pytest.mark.parametrize("split", ["tensor", "context"])
