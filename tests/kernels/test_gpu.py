@@ -83,9 +83,9 @@ def test_the_host_never_waits(device, backend, decay, n, window):
 @on_devices(
     "n documents d window sinks",
     cpu=[(50, 0, 64, None, False), (50, 5, 64, 17, True)],
-    cuda=[  # one document goes to cuDNN, and several to FlashAttention
-        (1000, documents, d, *options)
-        for documents, d in itertools.product((0, 5), (64, 128))
+    cuda=[  # one document goes to cuDNN, several to FlashAttention, and long ones to both
+        (*row, d, *options)
+        for row, d in itertools.product(((1000, 0), (1000, 5), (8000, 3)), (64, 128))
         for options in ((None, False), (None, True), (129, True))
     ],
 )

@@ -110,9 +110,10 @@ def _cudnn_backward(block: Block, *tensors: Tensor) -> Any:
     d_out, q, k, v, out, lse = tensors
     # torch caches cuDNN's plan by the strides of q, k and v, so these must be as in SDPA.
     d_out, out = (laid_out_like(torch.empty_like(q, device="meta"), x) for x in (d_out, out))
+    lse = lse.clone(memory_format=torch.contiguous_format)  # one head's slice may be misaligned
     seed = q.new_empty(2, dtype=torch.long)  # only dropout reads it
     return aten._scaled_dot_product_cudnn_attention_backward(
-        d_out, q, k, v, out, lse.contiguous()[..., None], seed[0], seed[1], None, None, None,
+        d_out, q, k, v, out, lse[..., None], seed[0], seed[1], None, None, None,
         q.shape[2], k.shape[2], 0.0, block.causal, scale=block.scale,
     )  # fmt: skip
 

@@ -68,6 +68,7 @@ def cudnn_forward(q, k, v, bias, with_lse, dropout=0.0, causal=False, *, scale):
 
 def cudnn_backward(d_out, q, k, v, out, lse, *rest, scale):
     assert rest[5:7] == (q.shape[2], k.shape[2]) and lse.is_contiguous()
+    assert lse.data_ptr() % 16 == 0  # as cuDNN is told of every tensor
     assert all(x.permute(q.dim_order()).is_contiguous() for x in (d_out, out))  # as in SDPA
     results = [torch.empty_like(x) for x in (q, k, v)]
     vectors = [x.transpose(1, 2) for x in (d_out, q, k, v, out, *results)]
@@ -163,11 +164,11 @@ def test_it_serves_the_plain_calls_that_sdpa_cannot(window, sinks, kernel):
     assert calls[kernel] == 1
 
 
-@pytest.mark.parametrize("window", [None, 40])
-def test_long_documents_of_packed_rows_go_to_cudnn_in_few_lengths(monkeypatch, window):
+@pytest.mark.parametrize(("window", "heads"), [(None, 4), (None, 1), (40, 4)])
+def test_long_documents_of_packed_rows_go_to_cudnn_in_few_lengths(monkeypatch, window, heads):
     monkeypatch.setattr(varlen, "_CUDNN_GRAIN", 16)
     lengths = torch.tensor([[3, 50, 5, 32], [47, 15, 27, 1]])
-    inputs, pairs = packed(90, 0, batch=2, sinks=True), []
+    inputs, pairs = packed(90, 0, batch=2, heads=heads, kv_heads=min(heads, 2), sinks=True), []
     inputs["doc_ids"] = torch.stack([torch.arange(4).repeat_interleave(x) for x in lengths])
     expected = exact(inputs, window=window)
     spy = mock.patch.object(varlen, "_cudnn_forward", wraps=varlen._cudnn_forward)
