@@ -54,9 +54,10 @@ OPERATIONS_SHOWN = 12
 def rehearse(config: Config) -> tuple[str, Counting]:
     """Return the attention backend, and the counts of a forward and a backward pass."""
     check_layout(config)
-    config = config.model_copy(update={"train": config.train.model_copy(update={"compile": False})})
-    plan = make_plan(config)
-    config, sizes, custom = plan.config, plan.model.sizes, load_user_code(config.model).classes
+    plan = make_plan(config)  # first, since an uncompiled model would get a smaller micro-batch
+    train = plan.config.train.model_copy(update={"compile": False})
+    config = plan.config.model_copy(update={"train": train})
+    sizes, custom = plan.model.sizes, load_user_code(config.model).classes
     decays = try_parts(config, sizes, custom)
     with importing_frameworks():
         from pretrain.model.transformer import Transformer

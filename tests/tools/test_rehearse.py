@@ -143,6 +143,12 @@ def test_the_largest_model_stays_within_its_budget():
     assert 0 < found["sends"] <= 400
 
 
+def test_the_micro_batch_is_the_one_that_a_gpu_would_get():
+    size = make_plan(load_config("1.3b")).config.micro_batch
+    default, stated = rehearsed("1.3b", f"1.3b train.micro_batch={size}")
+    assert default["bytes_moved"] == pytest.approx(stated["bytes_moved"], rel=1e-3)
+
+
 def test_bytes_are_counted_outside_products_and_attention(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "tools")
     from counting import Counting
