@@ -30,6 +30,8 @@ def run(options: argparse.Namespace) -> None:
 
     if options.to not in (None, "mlflow", *OPTIONAL):
         raise UserError(f"--to {options.to}: choose one of mlflow, {', '.join(OPTIONAL)}")
+    if options.to in OPTIONAL and (options.uri or options.experiment):
+        raise UserError(f"--uri and --experiment are MLflow's; drop them, or --to {options.to}")
     runs, failures, down = runs_in(options.run_dir), 0, dict[str, str]()
     is_sweep = runs != [options.run_dir]
     for run_dir in runs:

@@ -227,7 +227,8 @@ def results(folder):
 def test_a_killed_job_goes_on_at_its_unfinished_tasks(tmp_path):
     corpus = write_corpus(tmp_path, MANY * 300)
     script = (
-        "import sys; from data_prep import prepare, tasks; tasks.MIN_TASK_BYTES = 1;"
+        "import sys; from data_prep import prepare; from data_prep.preparation import tasks;"
+        "tasks.MIN_TASK_BYTES = 1;"
         "prepare.prepare([sys.argv[1]], sys.argv[2], tokenizer=sys.argv[3])"
     )
     tokenizer = save_tokenizer(small_bpe(), tmp_path) + "/tokenizer.json"

@@ -114,6 +114,9 @@ def operations(function, n, decay, window=None):
         patch.setattr(InterpretedFunction, "run", JITFunction.run)  # now the one that counts
         torch.autograd.grad(function(**inputs, window=window), leaves, d_out)
     assert counting.launches["key_backward_kernel"] > 0
+    # Apart from the work, each gate and the document ids are checked in three operations.
+    checked = len(inputs.keys() & {"rate", "exposure", "clock", "doc_ids"})
+    assert [counting.launches.pop(x, 0) for x in ("lt", "any", "bitwise_not")] == [checked] * 3
     return counting.totals()
 
 

@@ -301,7 +301,7 @@ def test_the_baselines_scale_is_the_one_that_is_off():
 
 def test_another_run_meets_the_baseline_under_the_same_length_scale():
     def group(*variants):
-        results = {Key("facts", 128, x): {"score": 50} for x in variants}
+        results = {Key("facts", 128, x): {"task": "facts", "score": 50} for x in variants}
         return Group("", [RunResults("", {}, {}, {0: results})])
 
     plain, scaled, other = (Variant(length_scale=x) for x in (None, "reach", "length"))

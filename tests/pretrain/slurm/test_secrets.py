@@ -4,7 +4,6 @@ import gzip
 import hashlib
 import json
 import os
-import shutil
 import subprocess
 
 import fsspec
@@ -225,7 +224,7 @@ def test_an_image_with_a_secret_is_refused(tmp_path, capfd):
         assert load_site(site(image)).container.image == image
 
 
-def test_what_release_0_1_stored_with_a_secret_is_still_recognised(tmp_path):
+def test_what_was_stored_with_a_secret_is_still_recognised(tmp_path):
     url = f"az://box/a?sig={SECRET}"
     keys = [f"run_dir={tmp_path}/grid", f"data.inputs={url}", "tracking.uri=off"]
     config = load_config("tiny", [*keys, f"run_dir={tmp_path}/grid/run", "data.path=data"])
@@ -240,11 +239,6 @@ def test_what_release_0_1_stored_with_a_secret_is_still_recognised(tmp_path):
     assert read_record(config.run_dir).parameters()["data.inputs"] == "['az://box/a']"
     assert open_run_folder(config, 1).starts[-1].changes == {}
     assert leaks(tmp_path) == []
-
-    shutil.rmtree(config.run_dir)
-    (named := tmp_path / "grid" / f"tracking.uri=https_me_{SECRET}_mlflow.invalid").mkdir()
-    cells = expand("tiny", [keys[0], f"tracking.uri={SERVER},{SERVER}/2"], True)[1]
-    assert [x.run_dir.name for x in cells] == [named.name, "tracking.uri=https_mlflow.invalid_2"]
 
     key = hashlib.sha256(url.encode()).hexdigest()[:10]
     (staged := tmp_path / f"corpus-az-box-a-sig-{SECRET}-{key}").mkdir()

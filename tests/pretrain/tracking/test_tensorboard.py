@@ -126,6 +126,8 @@ def test_sync_fills_a_sweep_that_was_trained_without_it(tmp_path, capsys):
     for folder in (tmp_path / "seed=1", tmp_path):
         assert main(["sync", str(folder), "--to=wandb"]) == 2
         assert capsys.readouterr().err.count("choose one of mlflow, tensorboard") == 1
+    assert main(["sync", str(tmp_path), "--to=tensorboard", "--experiment=x"]) == 2
+    assert "are MLflow's" in capsys.readouterr().err
 
 
 def test_it_is_written_while_mlflow_is_down(tmp_path, monkeypatch, capfd):

@@ -1,7 +1,9 @@
 """Every layout against one process, on real ranks, with the gates far from their first values."""
 
+import functools
 import math
 import resource
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from pretrain.checkpoint.paths import checkpoint_paths
 from pretrain.hf.loading import load_model
 from pretrain.runs.loading import load_config
 from tests.kernels.stock.test_varlen import stand_ins
+from tests.pretrain import small_runs
 from tests.pretrain.small_runs import (
     HYBRID,
     PENALTY,
@@ -20,7 +23,6 @@ from tests.pretrain.small_runs import (
     assert_same_curve,
     assert_same_state,
     in_layout,
-    metrics_of,
     new_trainer,
     small_config,
 )
@@ -45,6 +47,13 @@ def configs(data, folder, *overrides):
         )
         for index, keys in enumerate(MODELS)
     ]  # fmt: skip
+
+
+def metrics_of(config):
+    """Adam's ε is raised, or it would turn the rounding of a gradient near 0 into a whole step."""
+    adamw = functools.partialmethod(torch.optim.AdamW.__init__, eps=1e-5)
+    with mock.patch.object(torch.optim.AdamW, "__init__", adamw):
+        return small_runs.metrics_of(config)
 
 
 def layout_keys(layout):

@@ -188,6 +188,7 @@ def test_a_step_reads_only_the_keys_within_reach_and_copies_none(kind, encoding,
     assert len(read) == 6 and max(read) < 400 and len(set(places[1:])) == 1
 
 
+@pytest.mark.skipif(transformers.__version__ < "5", reason="there, crop(0) removes every token")
 @torch.no_grad()
 def test_cropping_nothing_from_a_static_cache_reads_nothing_on_the_host(monkeypatch):
     model = hybrid()
