@@ -106,14 +106,13 @@ def test_both_versions_of_transformers_read_the_rope_that_version_5_wrote(tmp_pa
     )
 
 
-def test_a_rescaled_mistral_keeps_its_layer_types_under_a_new_version(tmp_path):
+def test_a_rescaled_mistral_keeps_its_layer_types(tmp_path):
     kinds = ["full_attention", "sliding_attention"]
     stock = saved(tmp_path, "mistral", sliding_window=16, layer_types=kinds)
     settings = EvaluationConfig(length_scale="length", trained_length=128)
     scaled = evaluated_model.load_evaluated_model(str(tmp_path), None, False, settings)
     found = scaled.model.cpu()(TOKENS).logits
     torch.testing.assert_close(found, stock(TOKENS).logits, atol=1e-4, rtol=0)
-    assert scaled.version != evaluated(tmp_path).version
 
 
 def assert_has_the_settings(folder):

@@ -298,7 +298,7 @@ def test_nothing_is_queued_if_slurm_would_refuse_any_job(texts, tmp_path, capsys
 
 def test_a_dry_runs_script_works_by_hand_and_runs_the_frozen_code(tmp_path):
     code = tmp_path / "code"
-    shutil.copytree(Path(tasks.__file__).parent, code / "data_prep")
+    shutil.copytree(Path(tasks.__file__).parents[1], code / "data_prep")
     with (code / "data_prep" / "prepare.py").open("a") as file:
         file.write('\nprint("as submitted")\n')
     raw = tmp_path / 'a "b" $(touch x) `c`\n#SBATCH --hold'

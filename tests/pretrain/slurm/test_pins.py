@@ -18,6 +18,7 @@ def test_a_step_is_kept_for_a_queued_child_and_evaluation(data, unbroken, tmp_pa
     parent, child, out = shutil.copytree(unbroken, tmp_path / "a"), tmp_path / "b", tmp_path / "c"
     (site := tmp_path / "site.yaml").write_text("options: [--hold]\n")
     keys = [f"init_from={parent}", "init.step=4", "train.steps=1", "evaluation.tasks=[]"]
+    keys += ["train.seq_len=160"]  # the parent's, so that its data can go on
     submit = ["submit", "tiny", f"data.path={data}", f"run_dir={child}", *keys, f"--site={site}"]
     evaluate = ["eval", f"{parent}/checkpoints/step-00000004", "--task=perplexity", f"--out={out}"]
     evaluate += ["--lengths=32", "--samples=1"]

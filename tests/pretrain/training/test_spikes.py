@@ -55,7 +55,7 @@ def story(data, folder):
 
     def train_step(trainer, step=Trainer.train_step, train=ForwardBackward.train):
         factor = 1000 if trainer.step + 1 == 4 else 1
-        ForwardBackward.train = lambda self, batches, scale: train(self, batches, factor * scale)
+        ForwardBackward.train = lambda self, x, scale, *more: train(self, x, factor * scale, *more)
         return step(trainer)
 
     Trainer.train_step = train_step

@@ -25,7 +25,7 @@ STEPS = [4, 6, 7]
 def run(data, unbroken, tmp_path_factory):
     """Steps 4 and 6 are from a ring in bfloat16, and 7 from tensor parallelism in float32."""
     folder = shutil.copytree(unbroken, tmp_path_factory.mktemp("averaging") / "run")
-    keys = ["parallel.tensor=2", "train.steps=7", "checkpoint.keep=3"]
+    keys = ["parallel.tensor=2", "train.dtype=float32", "train.steps=7", "checkpoint.keep=3"]
     in_layout(metrics_of, [small_config(data, folder, *keys)])
     return folder
 
