@@ -35,7 +35,7 @@ SMALLER = {
 ELSEWHERE = {
     "HuggingFaceTB|/smol": "a download and minutes of work; test_import.py has the like",
     "--site|fetch |runs/long|runs/queued|evals/ruler": "Slurm; slurm/ has the like",
-    "sweep |study|runs/pairs": "many runs, or one of them; test_sweep.py has the like",
+    "sweep |study|runs/pairs|runs/recall": "many runs, or one of them; test_sweep.py has the like",
     "exports/mean": "a longer run; test_averaging.py has the like",
     "runs/steered": "a run of some length; test_change.py and test_rewinding.py have the like",
     "example.org": "a server; test_tracking.py has the like",
@@ -87,7 +87,7 @@ def test_help_keeps_capitals_and_imports_nothing_heavy():
         "assert not {'torch', 'transformers', 'mlflow'} & set(sys.modules)"
     )
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert "Upload a run to MLflow." in printed
+    assert "Send a run's metrics to MLflow or TensorBoard." in printed
 
 
 def test_every_command_that_needs_only_this_machine_runs(texts, tmp_path, monkeypatch):

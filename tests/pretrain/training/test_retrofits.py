@@ -64,7 +64,8 @@ def from_import(data, imported, run_dir, *keys):
 def test_a_retrofit_learns_with_the_defaults(texts, tmp_path):
     data = prepare([texts], tmp_path / "data", validation_share=0.1, workers=1).path
     keys = ["model.encoding=rope", "train.seq_len=32", "train.global_batch=16", "train.steps=150"]
-    trained(small_config(data, tmp_path / "base", *keys))
+    # At a higher rate, rounding decides how much room the parent leaves for a decay.
+    trained(small_config(data, tmp_path / "base", *keys, "train.lr=3e-3"))
 
     def last_row(name, *keys):
         keys = [f"init_from={tmp_path}/base", "train.seq_len=256", "train.global_batch=1", *keys]
