@@ -79,7 +79,7 @@ def test_gates_are_taken_as_trained_with_or_without_the_penalty():
 
     penalty = "train.reach_penalty=0.3 train.reach_penalty_start="
     plain, penalised, half = map(share, ("", f"{penalty}0", f"{penalty}0.5"))
-    # The `recall` preset's seeds keep 20% to 31% at 64K with no penalty, and up to 8.4% with it.
+    # The `recall` preset's seeds keep 20% to 31% at 64K with no penalty, and up to 8.8% with it.
     assert 0.20 < plain < 0.31 and share("model.encoding=alibi") < penalised < 0.1
     assert half == pytest.approx((plain + penalised) / 2, rel=0.01)
 
