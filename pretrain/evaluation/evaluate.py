@@ -29,11 +29,13 @@ from pretrain.data.downloads import evaluation_download, fetch, staged_tasks
 from pretrain.decoding import decoder_named
 from pretrain.decoding.plain import check_set_once
 from pretrain.errors import StoppedError, UserError
+from pretrain.runs.evaluations import COST
 from pretrain.runs.lock import locked
 from pretrain.runs.rows import Row, replace_rows
 from pretrain.signals import stop_requested
 
 from .cells import Benchmark, Cell, CellPlanner
+from .costs import Meter
 from .evaluated_model import EvaluatedModel, load_evaluated_model
 from .progress import begin_batch, progress_bar
 from .publishing import publish
@@ -129,12 +131,12 @@ def evaluate(
     if evaluated.is_set_aside:
         raise UserError(f"{rewound}; evaluate its rewound-N folder instead")
     set_aside_older_format(out, identity, is_part=part is not None)
-    store = Store(out, identity | bases, part)
+    store, meter = Store(out, identity | bases, part), Meter(evaluated.model)
     with locked(out) if part is None else contextlib.nullcontext() as lock:
         if lock:
             store.check_lock = lock.check
-        _run([x for x in cells if isinstance(x, Cell)], store)
-        _run_benchmarks([x for x in cells if isinstance(x, Benchmark)], store, fetched)
+        _run([x for x in cells if isinstance(x, Cell)], store, meter)
+        _run_benchmarks([x for x in cells if isinstance(x, Benchmark)], store, meter, fetched)
         if part is not None:
             return []
         store.join_parts()
@@ -170,7 +172,7 @@ def _described(row: Row, settings: EvaluationConfig, evaluated: EvaluatedModel) 
     return row | about | {"format_version": FORMAT_VERSION}
 
 
-def _run(cells: Sequence[Cell], store: Store) -> None:
+def _run(cells: Sequence[Cell], store: Store, meter: Meter) -> None:
     done = set(map(key_of, store.rows())) if cells else set()
     work, total = [], 0
     for number, cell in enumerate(cells):
@@ -183,17 +185,21 @@ def _run(cells: Sequence[Cell], store: Store) -> None:
     with progress_bar(total, sum(len(x) for _, x in work)) as bar:
         for cell, indexes in work:
             begin_batch(bar, cell[:3])
-            store.add(_numbered(cell, zip(indexes, cell.run(indexes), strict=True)))
+            with meter.measuring(cell[:3], len(indexes)) as cost:
+                rows = [row | {COST: cost} for row in cell.run(indexes)]
+            store.add(_numbered(cell, zip(indexes, rows, strict=True)))
             bar.update(len(indexes))
 
 
-def _run_benchmarks(cells: Sequence[Benchmark], store: Store, fetched: dict[str, Path]) -> None:
+def _run_benchmarks(
+    cells: Sequence[Benchmark], store: Store, meter: Meter, fetched: dict[str, Path]
+) -> None:
     # The harness gives all of a task's rows at once. Its metrics come last, and mark it done.
     done = {key_of(row)[:3] for row in store.rows() if "metrics" in row} if cells else set()
     for cell in cells:
         if stop_requested():
             raise StoppedError
-        responses = Responses(store, cell[:3])
+        responses = Responses(store, meter, cell[:3])
         folder = fetched.get(cell.task.removeprefix(f"{HARNESS}:"))
         with staged(folder) if folder else contextlib.nullcontext():
             rows = [] if cell[:3] in done else _numbered(cell, enumerate(cell.run(responses)))

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pretrain.runs.evaluations import variant
+from pretrain.runs.evaluations import COST, COSTS, variant
 from pretrain.runs.rows import Row
 from pretrain.tables import aligned
+
+COST_TITLES = dict(zip(COSTS, ("seconds", "peak GB", "pairs"), strict=True))
 
 
 def number(value: float) -> str:
@@ -20,10 +22,18 @@ def with_interval(estimate: dict[str, Any]) -> str:
     return number(estimate["score"]) + interval
 
 
+def cost_text(name: str, value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:.1%}" if name == "pairs" else f"{value:,.2f}"
+
+
 def table(results: list[Row]) -> Iterator[str]:
-    lines = [["task", "length", "decoder", "samples", "score [95% interval]", ""]]
+    costs = {x: y for x, y in COST_TITLES.items() if any(x in z.get(COST, ()) for z in results)}
+    lines = [["task", "length", "decoder", "samples", "score [95% interval]", *costs.values(), ""]]
     for row in results:
         notes = [row["missing"]] if "missing" in row else []
+        notes += ["attention entropy in nats"] * ("entropy" in row)
         plain = "sampled" if row.get("temperature") else "greedy"
         notes += [f"against {plain} {with_interval(row['gain'])}"] if "gain" in row else []
         notes += [f"median rank {row['median_rank']:g}"] if "median_rank" in row else []
@@ -33,5 +43,7 @@ def table(results: list[Row]) -> Iterator[str]:
             notes += [f"{row['questions']:,} questions, chance {row['chance']:.1f}"]
         notes += ["sampled"] * any(x["do_sample"] for x in row.get("generation", {}).values())
         place = [row["task"], f"{row['length']:,}" if row["length"] else "", str(variant(row))]
-        lines.append([*place, str(row.get("samples", 0)), with_interval(row), "; ".join(notes)])
+        figures = [str(row.get("samples", 0)), with_interval(row)]
+        figures += [cost_text(name, row.get(COST, {}).get(name)) for name in costs]
+        lines.append([*place, *figures, "; ".join(notes)])
     return aligned(lines)

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from pretrain.errors import UserError
-from pretrain.runs.evaluations import EVALUATIONS, EVALUATIONS_LOCK, variant
+from pretrain.runs.evaluations import EVALUATIONS, EVALUATIONS_LOCK, variant, without_cost
 from pretrain.runs.lock import locked_in_turn
 from pretrain.runs.metrics import TIME
 from pretrain.runs.rows import Row, append_rows, read_rows
@@ -20,8 +20,9 @@ def publish(run_dir: Path, results: list[Row]) -> None:
         try:
             stack.enter_context(locked_in_turn(run_dir / EVALUATIONS_LOCK))
             path, now = run_dir / EVALUATIONS, {TIME: round(time.time(), 3)}
-            latest = {_key(row): row | now for row in read_rows(path)}
-            append_rows(path, (x | now for x in results if latest.get(_key(x)) != x | now))
+            latest = {_key(row): without_cost(row) | now for row in read_rows(path)}
+            new = (x for x in results if latest.get(_key(x)) != without_cost(x) | now)
+            append_rows(path, (x | now for x in new))
             destinations = list(used_destinations(run_dir))
         except (OSError, UserError) as error:
             cause = f"{error.strerror}." if isinstance(error, OSError) else error

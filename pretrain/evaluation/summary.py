@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pretrain.config.task_names import HARNESS, LOOKUP_TASKS, parse_task
+from pretrain.runs.evaluations import COST
 from pretrain.runs.rows import Row
 
 from .intervals import Estimate, clustered_mean, mean, mean_by_document, metric_bounds, paired_gain
@@ -56,7 +57,26 @@ def summarise(samples: Iterable[Row]) -> Iterator[Row]:
             if both:
                 pairs = [(by_index[n], greedy[n]) for n in both]
                 details["gain"] = gain_by_sample(task, pairs)._asdict()
-        yield head | estimate._asdict() | counts | details
+        yield head | estimate._asdict() | counts | details | _stated_cost(rows)
+
+
+def total_cost(rows: Sequence[Row]) -> Row:
+    """A row with only the cost of all these. A figure that one of them lacks is left out."""
+    costs = [row.get(COST, {}) for row in rows]
+    total = {
+        name: (max if name == "memory_gb" else math.fsum)(cost[name] for cost in costs)
+        for name in next(iter(costs), ())
+        if all(name in cost for cost in costs)
+    }
+    return {COST: total} if total else {}
+
+
+def _stated_cost(rows: Sequence[Row]) -> Row:
+    """The total cost as a result has it, with the pairs as a share."""
+    cost = total_cost(rows).get(COST, {})
+    if "causal_pairs" in cost:
+        cost["pairs"] = cost.pop("computed_pairs") / cost.pop("causal_pairs")
+    return {COST: {name: float(f"{x:.5g}") for name, x in cost.items()}} if cost else {}
 
 
 def gain_by_sample(task: str, pairs: Sequence[tuple[Row, Row]]) -> Estimate:
@@ -139,4 +159,5 @@ def _harness_results(head: Row, rows: list[Row]) -> Iterator[Row]:
         counts = {"samples": len(lengths), "longest_prompt": max(lengths, default=0)}
         details = {"generation": used} if used else {}
         details |= {x: rows[-1][x] for x in ("fewshot_seed",) if x in rows[-1]}
+        details |= _stated_cost(rows[-1:])
         yield head | {"task": f"{HARNESS}:{name}"} | estimate._asdict() | counts | details

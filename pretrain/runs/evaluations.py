@@ -9,6 +9,8 @@ from .rows import Row
 
 EVALUATIONS = "evaluations.jsonl"
 EVALUATIONS_LOCK = ".publishing"  # its writers take turns: several evaluations may end at once
+COST = "cost"  # the key of what a sample or a result took to compute
+COSTS = ("seconds", "memory_gb", "pairs")  # what a result may have there
 
 
 class Variant(NamedTuple):
@@ -43,6 +45,11 @@ def variant(result: Row) -> Variant:
         fields["decoder"] = "sampled"
     sampling = tuple((x, result[x]) for x in Sampling.model_fields if result.get(x) is not None)
     return Variant(**fields, sampling=sampling)
+
+
+def without_cost(result: Row) -> Row:
+    """What must be equal for two results to be the same. The cost varies from run to run."""
+    return {name: value for name, value in result.items() if name != COST}
 
 
 def version_of(result: Row) -> int:

@@ -150,7 +150,8 @@ class Harness:
             if task.instances[0].request_type == _GENERATE
         }
         drawn = {"fewshot_seed": seed or _DEFAULT_SEED} if self.draws_examples(name) else {}
-        yield {"metrics": dict(_metrics(found, length)), "generation": generation} | drawn
+        metrics = dict(_metrics(found, length))
+        yield {"metrics": metrics, "generation": generation} | drawn | responses.cost
 
     def _load(self, name: str, length: int | None, tokenizer: Any, seed: int) -> dict[str, Any]:
         """Load a task, seeded as by `simple_evaluate`, which would hide the loaded tasks."""

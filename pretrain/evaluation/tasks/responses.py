@@ -5,15 +5,21 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pretrain.evaluation.costs import Meter
 from pretrain.evaluation.progress import begin_batch, progress_bar
 from pretrain.evaluation.store import Store
+from pretrain.evaluation.summary import total_cost
+from pretrain.runs.evaluations import COST
+from pretrain.runs.rows import Row
 
 
 class Responses:
     """Caches one cell's responses. lm-eval's own cache holds pickles, and parts cannot share it."""
 
-    def __init__(self, store: Store, cell: tuple[Any, ...]) -> None:
+    def __init__(self, store: Store, meter: Meter, cell: tuple[Any, ...]) -> None:
         self._store, self._cell, self._name = store, cell, f"responses-{_digest(cell)}"
+        self._meter = meter
+        self.cost: Row = {}  # the `total_cost` of all responses, once they are complete
 
     def complete(
         self, work: Sequence[tuple[Any, Any]], respond: Callable[[Any, int], Any]
@@ -23,17 +29,22 @@ class Responses:
         `work` has each document's identity and requests. `respond` takes the requests and a seed.
         """
         store, keys = self._store, [_digest(identity) for identity, _ in work]
-        known = {row["key"]: row["responses"] for row in store.interim_rows(self._name)}
+        known = {row["key"]: row for row in store.interim_rows(self._name)}
         share = [n for n in range(len(work)) if store.is_own(n)]
         left = [n for n in share if keys[n] not in known]
         with progress_bar(len(share), len(left)) as bar:
             for n in left:
                 begin_batch(bar, self._cell)
-                # As text, since a row would lose a log-probability of −inf.
-                known[keys[n]] = json.dumps(respond(work[n][1], int(keys[n], 16)))
-                store.add_interim(self._name, {"key": keys[n], "responses": known[keys[n]]})
+                with self._meter.measuring(self._cell) as cost:
+                    # As text, since a row would lose a log-probability of −inf.
+                    text = json.dumps(respond(work[n][1], int(keys[n], 16)))
+                known[keys[n]] = {"key": keys[n], "responses": text, COST: cost}
+                store.add_interim(self._name, known[keys[n]])
                 bar.update()
-        return None if store.part else [_tuples(json.loads(known[key])) for key in keys]
+        if store.part:
+            return None
+        self.cost = total_cost([known[key] for key in keys])
+        return [_tuples(json.loads(known[key]["responses"])) for key in keys]
 
     def remove(self) -> None:
         self._store.remove_interim(self._name)

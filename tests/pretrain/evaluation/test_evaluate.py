@@ -17,13 +17,15 @@ from pretrain.decoding import PCD
 from pretrain.evaluation.tasks import perplexity
 from pretrain.evaluation.tasks.corpus import documents, held_out
 from pretrain.evaluation.tasks.inside import look_inside
+from pretrain.runs.evaluations import without_cost
 from pretrain.runs.rows import read_rows
 from tests.pretrain.decoding.tiny import build, byte_tokenizer
 
 
 def run(model, out, *options, status=0):
     assert main(["eval", model, f"--out={out}", *options]) == status
-    return [list(read_rows(Path(out, f"{name}.jsonl"))) for name in ("results", "samples")]
+    files = (Path(out, f"{name}.jsonl") for name in ("results", "samples"))
+    return [list(map(without_cost, read_rows(path))) for path in files]
 
 
 def ids(text):
