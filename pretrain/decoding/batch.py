@@ -9,7 +9,7 @@ from torch import Tensor
 from pretrain.errors import UserError
 
 from .decoder import Decoder
-from .model_parts import describe, has_position_table
+from .model_parts import describe, has_position_table, input_device
 from .plain import special_tokens_only
 
 Rows = Sequence[list[int]]
@@ -46,7 +46,8 @@ def left_padded(model: Any, rows: Rows, more: int = 0) -> tuple[Tensor, Tensor]:
     # A row is padded with a token that it has anyway, since repetition penalties see padding.
     ids = [row[:1] * (width - len(row)) + row for row in rows]
     mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
-    return torch.tensor(ids, device=model.device), torch.tensor(mask, device=model.device)
+    device = input_device(model)
+    return torch.tensor(ids, device=device), torch.tensor(mask, device=device)
 
 
 def check_vocabulary(model: Any, rows: Rows) -> None:

@@ -59,8 +59,8 @@ class DoLaLow(Decoder):
                 for n in self.candidates(len(layers), tied):
                     hooks.enter_context(layers[n].register_forward_pre_hook(keep, with_kwargs=True))
                 output = forward(**inputs)
-            early = head(torch.stack([state.to(head.weight) for state in states]))
-            output.logits = self.contrast(output.logits, early)
+            early = head(torch.stack([x.to(states[0].device, head.weight.dtype) for x in states]))
+            output.logits = self.contrast(output.logits, early.to(output.logits.device))
             return output
 
         return forward_through(model, contrasted)

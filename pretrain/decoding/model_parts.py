@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from pretrain.errors import UserError
@@ -17,6 +18,11 @@ from pretrain.errors import UserError
 def unwrapped(model: Any) -> Any:
     """The model that generates, inside any wrapper such as PEFT's."""
     return next((x for x in model.modules() if hasattr(type(x), "can_generate")), model)
+
+
+def input_device(model: Any) -> torch.device:
+    """`model.device`, or the CPU if the first weights are offloaded: accelerate moves inputs on."""
+    return torch.device("cpu") if model.device.type == "meta" else model.device
 
 
 def decoder_layers(model: Any) -> nn.ModuleList:

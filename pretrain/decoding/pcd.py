@@ -23,7 +23,7 @@ from pretrain.errors import UserError
 
 from .decoder import Decoder, Logits, unpatched
 from .local_pass import Locality, LocalPass
-from .model_parts import describe
+from .model_parts import describe, input_device
 from .patching import cache_in, forward_through, hidden, replaced
 from .two_rows import fast_two_row_linear
 
@@ -179,10 +179,10 @@ def _check_inputs(inputs: dict[str, Any], batch: int) -> None:
 def _check_response(model: Any, local_pass: LocalPass) -> None:
     """Refuse a model whose logits ignore even an extreme local pass: PCD would do nothing."""
     if local_pass.rotaries or local_pass.tables or local_pass.encodings:
-        ids, logits = torch.arange(1, 9, device=model.device)[None], []
+        ids, logits = torch.arange(1, 9, device=input_device(model))[None], []
         extreme = Locality(alpha=1, ratio=1e-8, rate_factor=1e9, gate_floor=1)
         for local in (False, True):
-            with local_pass.on(torch.tensor([local], device=model.device), extreme):
+            with local_pass.on(torch.tensor([local], device=ids.device), extreme):
                 logits.append(model(input_ids=ids, use_cache=False).logits)
         if not torch.equal(*logits):
             return

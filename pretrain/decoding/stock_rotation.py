@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .attention_tap import tapped
-from .model_parts import frequency_buffers
+from .model_parts import frequency_buffers, input_device
 
 Frequencies = Callable[[], Tensor]  # read at each use, since some change with the length
 _NOISE = 0.05  # relative; well above bfloat16's rounding
@@ -50,5 +50,5 @@ def frequencies_by_layer(model: Any) -> dict[Any, Frequencies]:
     if tables:
         token = model.config.get_text_config().vocab_size // 2
         with tapped(model, watch):
-            model(input_ids=torch.full((1, 16), token, device=model.device), use_cache=False)
+            model(input_ids=torch.full((1, 16), token, device=input_device(model)), use_cache=False)
     return found if max(errors, default=0) <= _NOISE else {}

@@ -2,8 +2,9 @@
 
 import os
 import tempfile
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,10 @@ from transformers import (
 from data_prep.tokenization.model_files import HubFiles, ModelFiles
 from data_prep.tokenization.tokenizer import id_rules
 from pretrain.checkpoint.finding import find_checkpoint
+from pretrain.decoding.memory import memory_guard
 from pretrain.errors import UserError
 
+from .device_map import placement
 from .exporting.cache import cache_folder, cached_export
 from .exporting.export import export
 from .importing.config import UnsupportedError, read_config, with_readable_rope
@@ -40,12 +43,21 @@ def load_model(
     step: int | None = None,
     dtype: str | None = None,
     rescaling: Rescaling | None = None,
+    device_map: str | None = None,
 ) -> tuple[Any, Any]:
     """Return the model and its tokenizer. A run, a checkpoint or an import is exported first.
 
     Built-in encodings run on the installed code. A model's own code runs only if it is trusted.
+    `device_map` is the flag's text: `auto`, or limits such as `0=20GiB,cpu=60GiB`. With one,
+    `model.device` may be meta, so put inputs on `input_device(model)`.
     """
-    with as_hugging_face(source, trust_remote_code, step) as (folder, trained_length):
+    options: dict[str, Any] = {"dtype": dtype or "auto", "use_safetensors": True}
+    advice = "spread it with --device-map auto, or lower the limits given there"
+    with ExitStack() as files, memory_guard(f"loading {source}", advice):
+        if device_map is not None:
+            options |= placement(device_map, files.enter_context(tempfile.TemporaryDirectory()))
+        opened = as_hugging_face(source, trust_remote_code, step)
+        folder, trained_length = files.enter_context(opened)
         try:
             stored, _ = PretrainedConfig.get_config_dict(folder)
             is_ours = stored.get("model_type") == DecayConfig.model_type
@@ -54,7 +66,6 @@ def load_model(
             )
             if is_ours and not (is_builtin or trust_remote_code):
                 raise _untrusted(source)
-            options: dict[str, Any] = {"dtype": dtype or "auto", "use_safetensors": True}
             trust = {"trust_remote_code": trust_remote_code}
             if rescaling and rescaling.changes(stored):
                 model = rescaled_model(folder, stored, source, rescaling, trained_length, options)
@@ -73,9 +84,13 @@ def load_model(
         except (OSError, ValueError, SafetensorError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise UserError(f"cannot load {source} ({cause}); {_ADVICE}") from None
+        if device_map is None:
+            model.to("cuda" if torch.cuda.is_available() else "cpu")
+        else:  # weights on the disk are read for as long as the model lives
+            weakref.finalize(model, files.pop_all().close)
     if model.config.model_type != DecayConfig.model_type:
         _keep_off_cudnn(model)
-    return model.to("cuda" if torch.cuda.is_available() else "cpu"), tokenizer
+    return model, tokenizer
 
 
 @contextmanager

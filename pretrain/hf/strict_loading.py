@@ -14,7 +14,9 @@ def load_whole(model_class: Any, folder: str, name: str, **options: Any) -> Any:
         folder, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )
     misshapen = {x if isinstance(x, str) else x[0] for x in report["mismatched_keys"]}
-    absent = {*report["missing_keys"], *(key for key, x in model.named_parameters() if x.is_meta)}
+    absent = set(report["missing_keys"])
+    if "device_map" not in options:  # which leaves offloaded weights on the meta device
+        absent |= {key for key, x in model.named_parameters() if x.is_meta}
     if not (unfilled := sorted(absent | misshapen)):
         return model
     first, others = unfilled[0], len(unfilled) - 1

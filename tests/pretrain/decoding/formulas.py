@@ -76,6 +76,7 @@ def forward(model, tokens, change=None, rate_factor=1, gate_floor=0, divisors=No
         distance = position[:, None] - position
         visible = (distance >= 0) & (distance < window)
         rate, exposure, tick, penalised = decay(encoding, w, h, q, k, gate_floor)
+        exposure = exposure * (position >= getattr(config, "protected", 0))
         gates.append((penalised, exposure * tick))
         rate, clock = rate * rate_factor, tick.cumsum(1)
         if "qdecay" in encoding and getattr(config, "cutoff", 0) and not gate_floor:
