@@ -10,7 +10,7 @@ from pretrain.config.task_names import HARNESS
 from pretrain.evaluation.intervals import Estimate, over_seeds
 from pretrain.evaluation.store import RESULTS, SETTINGS, read_samples
 from pretrain.evaluation.summary import gain_by_sample
-from pretrain.runs.evaluations import Variant, basis_of
+from pretrain.runs.evaluations import Variant, basis_of, is_among
 from pretrain.runs.rows import Row
 
 from .curves import Curve, stack_seeds
@@ -100,7 +100,7 @@ class Baseline:
             return {}
         inside = sorted(path.parent for path in run.folder.glob(f"*/{SETTINGS}"))
         folders = (*run.evaluations, run.folder, *inside)
-        folder = next((x for x in folders if result in self._results(x / RESULTS)), None)
+        folder = next((x for x in folders if is_among(result, self._results(x / RESULTS))), None)
         cell = result["task"], result["length"], result["decoder"]
         return self._samples(folder).get(cell, {}) if folder else {}
 

@@ -10,6 +10,7 @@ from data_prep.errors import explaining_full_disk
 from pretrain.errors import UserError
 
 from .comparison import add_comparison
+from .costs import add_costs
 from .figures import STYLE
 from .inside import add_inside
 from .names import encoding_of
@@ -31,6 +32,7 @@ def write_report(paths: Sequence[Path], out: Path, baseline: Path | None = None)
         if absent := never_started(paths):
             page.note(f"Take care: submitted, but not started: {'; '.join(absent)}.")
         add_scores(page, groups, against)
+        add_costs(page, groups)
         add_curves(page, groups, against)
         add_gates(page, groups)
         add_inside(page, groups)

@@ -9,7 +9,7 @@ from pretrain.config.run import flattened
 from pretrain.config.task_names import HARNESS
 from pretrain.evaluation.formatting import number, with_interval
 from pretrain.evaluation.intervals import Estimate
-from pretrain.runs.evaluations import Variant, may_be_wrong
+from pretrain.runs.evaluations import COSTS, Variant, may_be_wrong
 from pretrain.runs.rows import Row
 
 from .figures import Line, heat_maps, lines, tokens
@@ -88,8 +88,8 @@ def add_scores(page: Page, groups: Sequence[Group], baseline: Baseline) -> None:
             _add_task(page, groups, baseline, own, score)
             _add_by_step(page, groups, own, score)
     cells = [(group, key) for key in keys for group in groups]
-    rows = [[group.label, *key, *group.estimate(key).values()] for group, key in cells]
-    page.csv("results", [*_ROW_HEAD, *Estimate._fields, "seeds"], rows)
+    rows = [[x.label, *key, *(x.estimate(key) | x.cost(key)).values()] for x, key in cells]
+    page.csv("results", [*_ROW_HEAD, *Estimate._fields, "seeds", *COSTS], rows)
     rows = [[x.label, *key, n, *y.values()] for x, key in cells for n, y in x.by_step(key).items()]
     page.csv("steps", [*_ROW_HEAD, "step", *Estimate._fields, "seeds"], rows)
     rows = [

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from pretrain.config.run import experiment_settings, flattened
 from pretrain.errors import UserError
 from pretrain.evaluation.intervals import Estimate
 from pretrain.evaluation.store import RESULTS
-from pretrain.runs.evaluations import EVALUATIONS, basis_of, version_of
+from pretrain.runs.evaluations import COST, COSTS, EVALUATIONS, basis_of, is_among, version_of
 from pretrain.runs.folder import IDENTITY, SETTINGS, read_record
 from pretrain.runs.metrics import METRICS
 from pretrain.runs.rows import Row
@@ -112,6 +113,12 @@ class Group(NamedTuple):
         found = mean_score(key.task, rows)._asdict() if rows else dict.fromkeys(Estimate._fields)
         return found | {"seeds": len(rows)}
 
+    def cost(self, key: Key) -> dict[str, float | None]:
+        """Each of `COSTS`, as the mean of the seeds that have it."""
+        costs = [row.get(COST, {}) for row in self.rows(key)]
+        found = {name: [cost[name] for cost in costs if name in cost] for name in COSTS}
+        return {name: statistics.fmean(x) if x else None for name, x in found.items()}
+
     def by_step(self, key: Key) -> dict[int, Row]:
         """The estimates at the steps that all seeds with this result have."""
 
@@ -204,7 +211,7 @@ def _load(folders: list[Path]) -> list[RunResults]:
     for folder, rows in evaluations.items():
         runs = [run for run in loaded.values() if folder in run.evaluations]
         shown = [x for run in runs for step in run.history.values() for x in step.values()]
-        hidden = [row for row in rows if row not in shown]
+        hidden = [row for row in rows if not is_among(row, shown)]
         if hidden or not runs:
             loaded[folder] = _load_evaluation(folder, hidden)
     return [loaded[x] for x in folders if x in loaded]
@@ -218,7 +225,7 @@ def _load_run(folder: Path, evaluations: dict[Path, list[Row]]) -> RunResults:
     own = {
         path: rows
         for path, rows in evaluations.items()
-        if rows and all(x.get("run") == record.key or x in published for x in rows)
+        if rows and all(x.get("run") == record.key or is_among(x, published) for x in rows)
     }
     history = history_of([*published, *itertools.chain(*own.values())], record.phases)
     validated_on = stored.get("validation.sequences")

@@ -1,5 +1,6 @@
 """`evaluations.jsonl`: the results of evaluating a run, which uploads and the report read."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from pretrain.config.evaluation import Sampling
@@ -50,6 +51,12 @@ def variant(result: Row) -> Variant:
 def without_cost(result: Row) -> Row:
     """What must be equal for two results to be the same. The cost varies from run to run."""
     return {name: value for name, value in result.items() if name != COST}
+
+
+def is_among(result: Row, others: Iterable[Row]) -> bool:
+    """Whether `others` has this result, at any cost."""
+    alike = (x for x in others if x["score"] == result["score"])
+    return without_cost(result) in map(without_cost, alike)
 
 
 def version_of(result: Row) -> int:

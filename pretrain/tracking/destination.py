@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pretrain.errors import UserError
 from pretrain.runs.folder import RunRecord, Status
 
-SCORES = "eval/"  # how the name of an evaluation's score begins
+SCORES, COSTS = "eval/", "eval_cost/"  # how the names of an evaluation's figures begin
 
 
 class StoreError(UserError):
@@ -54,7 +54,7 @@ class Destination(abc.ABC):
     def write(self, points: Sequence[Point], marks: dict[str, str]) -> None:
         """Store the points, and then the marks, which tell the next upload where to begin.
 
-        They are all metrics, in order of step, or all `SCORES`, in any order and with repeats.
+        They are all metrics, in order of step, or all of evaluations, in any order, with repeats.
         """
 
     def set_status(self, status: Status, end_time: float) -> None:  # noqa: B027  # optional

@@ -16,7 +16,7 @@ from pretrain.errors import UserError
 from pretrain.runs.folder import RunRecord
 from pretrain.runs.lock import locked_in_turn
 
-from .destination import SCORES, Copy, Destination, Point
+from .destination import COSTS, SCORES, Copy, Destination, Point
 
 _FOLDER, _STATE = "tensorboard", "progress.json"
 # TensorBoard's Python loader follows only the file whose name sorts last.
@@ -57,7 +57,7 @@ class TensorBoard(Destination):
         with locked_in_turn(Path(self.place, ".lock")):  # `sync` may write beside the mirror
             if (state := self._load()).size < self._size:
                 raise ValueError("its files have been removed or damaged")
-            scores = [x for x in points if x.name.startswith(SCORES)]
+            scores = [x for x in points if x.name.startswith((SCORES, COSTS))]
             new = [x for x in points if x.step > state.last_steps.get(x.name, -1)]
             if scores:
                 # TensorBoard drops a curve's later steps when an earlier one arrives.

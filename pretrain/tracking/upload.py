@@ -10,17 +10,18 @@ from pathlib import Path
 from typing import Self
 
 from pretrain.errors import UserError
-from pretrain.runs.evaluations import EVALUATIONS, basis_of, variant
+from pretrain.runs.evaluations import COST, EVALUATIONS, basis_of, variant
 from pretrain.runs.folder import RunRecord, Status, read_record
 from pretrain.runs.lock import lock_holder
 from pretrain.runs.metrics import METRICS, TIME, end_of_step, parse_row
 from pretrain.runs.rows import Row, is_damaged, read_rows
 
-from .destination import SCORES, Copy, Destination, Point, StoreError
+from .destination import COSTS, SCORES, Copy, Destination, Point, StoreError
 
 _PROGRESS = "decay_pretrain.uploaded"  # "STARTS STEP": whole up to STEP, as of so many starts
 _SCORED = "decay_pretrain.evaluations"  # how many results have been sent
 _BATCH = 999  # with a mark, the most that MLflow takes in one request
+_RESULTS = _BATCH // 4  # each has a score, and up to three costs
 
 
 class RestartedError(UserError):
@@ -121,9 +122,13 @@ class Upload:
 
     def _send_scores(self, path: Path) -> None:
         named, legal = list(_named_results(path)), self._destination.metric_name
-        while batch := named[self._scored : self._scored + _BATCH]:
-            scored = ((name, x) for name, x in batch if x["score"] is not None)
-            points = [Point(legal(name), x["score"], x[TIME], x["step"]) for name, x in scored]
+        while batch := named[self._scored : self._scored + _RESULTS]:
+            points = [
+                Point(legal(kind + name), value, x[TIME], x["step"])
+                for name, x in batch
+                if x["score"] is not None
+                for kind, value in _figures(x).items()
+            ]
             self._scored += len(batch)
             self._send(points, {_SCORED: str(self._scored)})
 
@@ -141,11 +146,17 @@ def sync(destination: Destination) -> Upload:
     return upload
 
 
+def _figures(result: Row) -> dict[str, float]:
+    """A result's score and costs, by how their metrics' names begin."""
+    costs = {f"{COSTS}{name}/": value for name, value in result.get(COST, {}).items()}
+    return {SCORES: result["score"]} | costs
+
+
 def _named_results(path: Path) -> Iterator[tuple[str, Row]]:
-    """Each result with its metric's name. One with a new `basis` gets a name of its own."""
+    """Each result with the end of its metrics' names. One with a new `basis` gets its own."""
     first: dict[str, str | None] = {}
     for row in read_rows(path):
         parts = (row["task"], variant(row), row["length"])
-        name, basis = SCORES + "/".join(map(str, filter(None, parts))), basis_of(row)
+        name, basis = "/".join(map(str, filter(None, parts))), basis_of(row)
         is_other = row["score"] is not None and first.setdefault(row["task"], basis) != basis
         yield f"{name}/{basis}" if is_other else name, row

@@ -93,10 +93,27 @@ def test_seeds_are_averaged_and_what_is_missing_is_not_zero(sweep):
     }
 
 
+def test_costs_are_shown_and_never_set_a_result_apart(sweep, tmp_path):
+    rows = {tuple(x.values())[:3]: x for x in table(sweep / "report-files/results.csv")}
+    place = KEY.task, KEY.length
+    results = (read_rows(sweep / n / "results.jsonl") for n in "01")
+    costs = [x["cost"] for own in results for x in own if (x["task"], x["length"]) == place]
+    means = {name: (costs[0][name] + costs[1][name]) / 2 for name in costs[0]}
+    row, page = rows["encoding=alibi+qdecay", "perplexity", "320"], sweep / "report.html"
+    assert {x: float(row[x]) for x in ("seconds", "memory_gb", "pairs")} == pytest.approx(means)
+    assert f">{means['pairs']:.1%}<" in page.read_text()
+    assert rows["never evaluated", "perplexity", "320"]["seconds"] == ""
+
+    again = shutil.copytree(sweep / "0", tmp_path / "again")
+    rewrite(again / "results.jsonl", cost={"seconds": 1e6})
+    (group,) = load_groups([sweep / "sweep/encoding=alibi+qdecay,seed=0", again, sweep / "0"])
+    assert len(group.runs) == 1
+
+
 def test_it_opens_on_the_comparison_and_has_no_empty_section(sweep, tmp_path, capsys):
     assert sections(sweep / "report.html") == [
-        *("Comparison", "Recall", "Perplexity", "Salience", "Training", "Gates over training"),
-        *("Inside attention", "Runs and speed"),
+        *("Comparison", "Recall", "Perplexity", "Salience", "Costs", "Training"),
+        *("Gates over training", "Inside attention", "Runs and speed"),
     ]
     names = {x["run"]: x["name"] for x in table(sweep / "report-files/names.csv")}
     assert (names["never evaluated"], names[f"'{HOSTILE}"]) == ("rope", "rope+gape")
@@ -378,7 +395,7 @@ def test_results_reach_the_runs_own_mlflow_once(sweep, texts, tmp_path, monkeypa
     assert main(["sync", str(run)]) == 0
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{sweep}/another.db")
     line = ["eval", str(run), "--task=needle_far", "--lengths=200", "--samples=2"]
-    assert main([*line, f"--out={sweep}/more"]) == main([*line, f"--out={sweep}/more"]) == 0
+    assert main([*line, f"--out={sweep}/more"]) == main([*line, f"--out={sweep}/anew"]) == 0
     line = ["eval", str(run), "--task=perplexity", "--lengths=100,160", f"--corpus={texts}"]
     assert main([*line, "--samples=2", f"--out={tmp_path}/other"]) == 0
     assert not (sweep / "another.db").exists()
@@ -389,6 +406,11 @@ def test_results_reach_the_runs_own_mlflow_once(sweep, texts, tmp_path, monkeypa
     (found,) = client.search_runs([client.get_experiment_by_name("decay-pretrain").experiment_id])
     history = client.get_metric_history(found.info.run_id, "eval/needle_far/greedy/200")
     assert [(x.step, x.value) for x in history] == [(3, 0)]
+    cost = next(read_rows(sweep / "more/results.jsonl"))["cost"]
+    for name in ("seconds", "memory_gb", "pairs"):
+        metric = f"eval_cost/{name}/needle_far/greedy/200"
+        history = client.get_metric_history(found.info.run_id, metric)
+        assert [(x.step, x.value) for x in history] == [(3, cost[name])]
     name, (_, other) = "eval/perplexity/greedy/160", read_rows(tmp_path / "other" / "results.jsonl")
     assert "eval/perplexity/greedy/100" not in found.data.metrics
     first = next(x for x in read_rows(sweep / "0" / "results.jsonl") if x["task"] == "perplexity")
