@@ -96,6 +96,8 @@ class GapeConfig(Section):
 
 
 class DecayStrengthConfig(Section):
+    protected: Annotated[Tokens, Field(ge=0, lt=1 << 31)] = 0
+    """How many of a document's first keys no decay applies to. Default in a retrofit: 4."""
     strength: Positive | None = None
     """In `rope+qdecay` and its kin, a learned factor on the rate starts here. Retrofits set it."""
     gain: Positive = 1.0
@@ -229,6 +231,10 @@ class ModelConfig(_Options):  # type: ignore[misc]
         """The parts of each built-in encoding in the pattern."""
         own = self.encoding_name if self.encoding_file else None
         return [parts_of(name) for name in self.pattern if name != own]
+
+    @property
+    def may_decay(self) -> bool:
+        return bool(self.encoding_file) or any(x.decays for x in self.parts)
 
     @property
     def takes_cutoff(self) -> bool:

@@ -1,5 +1,6 @@
 """A model's whole description, as checkpoints and exports store it. Plain values only."""
 
+import functools
 import hashlib
 import math
 from collections.abc import Iterator, Mapping
@@ -14,7 +15,7 @@ from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
 from pretrain.config.model_options import BUILTIN_MIXINGS, ModelOptions
 
 from .builtin_encodings import Gate, builtin_encoding
-from .encoding import Encoding, Site
+from .encoding import Encoded, Encoding, Site
 from .length_scale import LengthScale
 from .local_mixing import Conv, KvShift, LocalMixing
 from .reach import Cutoff
@@ -63,6 +64,7 @@ class Architecture(ModelOptions):
     layer_windows: list[int] = field(default_factory=list)  # 0 is no window
     length_scale: str = "none"
     cutoff: float = 0.0
+    protected: int = 0  # a document's first keys, whose exposure is 0
     trained_length: int | None = None  # None if it is not known, as for an import
 
     @property
@@ -126,8 +128,12 @@ class Architecture(ModelOptions):
         site, name = self._site(layer, rank, ranks), self.encodings[layer]
         with self._seeded(f"encoding.{layer}"):
             if custom and name == self.encoding:
-                return _casting_inputs(custom(site, **self.encoding_options))
-            return builtin_encoding(name, site, self._sections)
+                encoding = _casting_inputs(custom(site, **self.encoding_options))
+            else:
+                encoding = builtin_encoding(name, site, self._sections)
+        if self.protected:
+            encoding.register_forward_hook(functools.partial(_protect_first_keys, self.protected))
+        return encoding
 
     def build_local_mixing(
         self, layer: int, custom: type[LocalMixing] | None, rank: int = 0, ranks: int = 1
@@ -175,6 +181,15 @@ class Architecture(ModelOptions):
     def seed_for(self, name: str) -> int:
         """Derive a tensor's seed from its name, so that all layouts and encodings start alike."""
         return int.from_bytes(hashlib.sha256(f"{self.seed}:{name}".encode()).digest()[:7], "big")
+
+
+def _protect_first_keys(count: int, _: Encoding, inputs: Any, encoded: Encoded) -> Encoded:
+    """Give a document's first keys an exposure of 0: a model parks its spare attention there."""
+    (q, k, rate, exposure, tick), positions = encoded, inputs[3]
+    if rate is not None:
+        exposed = (positions[:, None] >= count).expand(k.shape[:3]).float()
+        exposure = exposed if exposure is None else exposure * exposed
+    return Encoded(q, k, rate, exposure, tick)
 
 
 def _casting_inputs(part: Built) -> Built:

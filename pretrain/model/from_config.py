@@ -15,7 +15,7 @@ def architecture_from(config: Config, vocab_size: int) -> Architecture:
     model = config.model
     values = model.model_dump()
     sections = {name: values[name] for name in model.sections}
-    cutoff = values["qdecay"].pop("cutoff")
+    cutoff, protected = values["qdecay"].pop("cutoff"), values["decay"].pop("protected")
     if cutoff is None:
         cutoff = _CUTOFF if config.train.reach_penalty else 0.0
     values.update({key: name for key, (_, name) in model.user_classes.items()})
@@ -28,6 +28,7 @@ def architecture_from(config: Config, vocab_size: int) -> Architecture:
         seed=config.seed,
         length_scale="none" if model.length_scale == "auto" else model.length_scale,
         cutoff=cutoff if model.takes_cutoff else 0.0,
+        protected=protected if model.may_decay else 0,
         layer_encodings=model.pattern if len(model.pattern) > 1 else [],
         layer_windows=shortest_pattern(model.layer_windows) if any(model.layer_windows) else [],
         trained_length=model.trained_length or config.train.seq_len,

@@ -28,9 +28,11 @@ _FREE_ON_RESUME = ("seed", "length_scale", "cutoff", "trained_length")
 _FREE_ON_INIT = (
     *_FREE_ON_RESUME,
     *("encoding", "encoding_options", "builtin_options", "layer_encodings", "layer_windows"),
+    "protected",
 )
 _RETROFIT_STRENGTH = 1e-3  # nats over the span, so that an added decay changes nothing yet
 _RETROFIT_GAIN = 100.0  # since it then has to grow by orders of magnitude
+_RETROFIT_PROTECTED = 4  # as many as StreamingLLM keeps
 
 
 def find_parent(config: Config) -> Checkpoint:
@@ -98,6 +100,8 @@ def _retrofit(
     mixing = stated.get("model.local_mixing", "none")
     if before.architecture.local_mixing == "none" != mixing and mixing in BUILTIN_MIXINGS:
         keys["model.local_mixing_options.identity"] = True
+    if _may_decay(names) and not _may_decay(before.architecture.encodings):
+        keys["model.decay.protected"] = _RETROFIT_PROTECTED
     gain = max(1.0, _RETROFIT_GAIN / max(1.0, config.train.gate_lr_multiplier))  # they multiply
     if any(x.gate == "gape" for x in new) and not any(x.gate == "gape" for x in old):
         if before.first_seq_len is None and stated.get("model.gape.span") is None:
@@ -112,6 +116,10 @@ def _retrofit(
         if stated.get("model.decay.strength", True) is not None:
             keys["model.decay.gain"] = gain
     return keys
+
+
+def _may_decay(encodings: list[str]) -> bool:
+    return any(x not in BUILTIN_ENCODINGS or parts_of(x).decays for x in encodings)
 
 
 def continued_from(config: Config, architecture: Architecture, before: Checkpoint) -> Architecture:
@@ -201,7 +209,10 @@ def changed_options(old: Architecture, new: Architecture) -> list[str]:
     def options(sizes: Architecture) -> dict[str, Any]:
         is_builtin = sizes.encoding in BUILTIN_ENCODINGS
         sections = sizes.encoding_options if is_builtin else sizes.builtin_options
-        own = {} if is_builtin else {"encoding_options": str(sizes.encoding_options)}
+        own: dict[str, Any] = (
+            {} if is_builtin else {"encoding_options": str(sizes.encoding_options)}
+        )
+        own |= {"decay.protected": sizes.protected} if _may_decay(sizes.encodings) else {}
         return flattened(sections | own | {"layer_windows": sizes.layer_windows}, "model.")
 
     before, now = options(old), options(new)
@@ -221,7 +232,7 @@ def model_changes(
 ) -> list[str]:
     fields = map(dataclasses.asdict, (old, new))
     before, now = (flattened({k: x[k] for k in x if k not in free}, "model.") for x in fields)
-    return differences(before, now)
+    return [x.replace("model.protected", "model.decay.protected") for x in differences(before, now)]
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

@@ -22,7 +22,7 @@ from pretrain.runs.metrics import METRICS, MOST_SKIPS_IN_A_ROW
 from pretrain.runs.pins import protected_steps, unpin
 from pretrain.signals import stop_requested
 
-from .parent_check import changed_parent_warning
+from .parent_check import changed_parent_warning, starts_a_retrofit
 from .profiling import profiling
 from .reporting import reporting
 from .schedule import learning_rate
@@ -47,8 +47,11 @@ def run_loop(
         step_profiler = stack.enter_context(profiling(config, trainer.step))
         stack.callback(saver.wait)
         ask = stack.enter_context(evaluating(config)) if leader else lambda _: None
-        if (warning := changed_parent_warning(trainer)) and leader:
-            tqdm.write(warning, sys.stderr)
+        if starts_a_retrofit(spec):
+            if (warning := changed_parent_warning(trainer)) and leader:
+                tqdm.write(warning, sys.stderr)
+            if losses := trainer.validation_losses():  # what the steps to come are measured against
+                report({"step": 0, "loss": None, "tokens": spec.phase.tokens(0)} | losses)
 
         stop = _any_rank_wants_to_stop(trainer.device)
         while trainer.step < spec.last_step and not stop:

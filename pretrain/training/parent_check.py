@@ -12,6 +12,7 @@ from pretrain.decoding.patching import replaced
 from pretrain.model.architecture import Architecture
 from pretrain.runs.init_from import changed_options
 
+from .preflight import RunSpec
 from .state import probe
 from .trainer import Trainer
 
@@ -19,16 +20,22 @@ _LOSS_LIMIT = 0.01  # nats
 _LOGITS_LIMIT, _ROUNDING_MARGIN = 1e-3, 5  # relative; the margin is in units of the dtype's eps
 
 
+def starts_a_retrofit(spec: RunSpec) -> bool:
+    """Whether this job starts from `init_from`, with another attention than that model has."""
+    if spec.parent is None:
+        return False
+    old, new = spec.parent.architecture, spec.architecture
+    same_names = (old.encodings, old.local_mixing) == (new.encodings, new.local_mixing)
+    same_code = spec.parent.user_sources() == spec.user_code.sources
+    return not (same_names and same_code) or bool(changed_options(old, new))
+
+
 def changed_parent_warning(trainer: Trainer) -> str | None:
     """Return a warning if the model's logits are not its parent's. All ranks call this."""
     spec, parent = trainer.spec, trainer.spec.parent
-    if parent is None:
-        return None
+    assert parent is not None
     old, new = parent.architecture, spec.architecture
     theirs, ours = parent.user_sources(), spec.user_code.sources
-    same_names = (old.encodings, old.local_mixing) == (new.encodings, new.local_mixing)
-    if theirs == ours and same_names and not changed_options(old, new):
-        return None
     for key in theirs:
         if (theirs[key], getattr(old, key)) != (ours.get(key), getattr(new, key)):
             return (

@@ -54,7 +54,7 @@ def reporting(spec: RunSpec, step: int) -> Iterator[Callable[[dict[str, Any]], N
                 )
             rate = f"{row['tokens_per_second']:,.0f} tokens/s"
             bar.set_postfix_str(f"loss {row['loss']:.3f}{validation}, {rate}", refresh=False)
-        bar.update()
+        bar.update(step - bar.n)
 
     with mirroring(config) as mirror:
         with tqdm(
@@ -125,7 +125,8 @@ def _opening_lines(spec: RunSpec, step: int) -> Iterator[str]:
     for section in ENCODING_SECTIONS:
         if getattr(model, section) == getattr(ModelConfig(), section):
             continue
-        if section not in model.sections and not (section == "qdecay" and sizes.cutoff):
+        is_read_apart = {"qdecay": sizes.cutoff, "decay": sizes.protected}.get(section)
+        if section not in model.sections and not is_read_apart:
             yield f"model.{section} has no effect on this encoding."
         elif user and not model.parts and "site.rope" not in user:
             yield "model.rope has no effect on this encoding, unless it reads site.rope."

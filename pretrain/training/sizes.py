@@ -69,7 +69,7 @@ class ModelSizes:
             .permute(1, 2, 0, 3)
             for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads)
         )
-        positions, looked_back = torch.arange(tokens).expand(batch, -1), 0
+        positions, looked_back = (torch.arange(tokens) + sizes.protected).expand(batch, -1), 0
         counted = [x, v, *encoding.parameters(), *(() if sizes.qk_norm else (q, k))]
         kept: list[torch.Tensor] = []
         with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: x):

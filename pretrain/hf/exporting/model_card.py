@@ -75,6 +75,8 @@ def model_card(
         rows["Length scale"] = f"`{scale}`, past {config['trained_length']:,} tokens"
     if sizes.cutoff:
         rows["Cutoff"] = f"{sizes.cutoff:g} nats, past {config['trained_length']:,} tokens"
+    if sizes.protected:
+        rows["Protected from the decay"] = f"a document's first {sizes.protected:,} keys"
     if sizes.local_mixing != "none":
         rows["Local mixing"] = f"`{sizes.local_mixing}`"
     ends = [*(phase.steps_before for phase in checkpoint.phases[1:]), checkpoint.step]

@@ -155,6 +155,7 @@ def _own_keys(sizes: Architecture) -> dict[str, Any]:
     keys |= {name: sections[name] for name in ENCODING_SECTIONS if name in sections}
     if sizes.cutoff:
         keys["qdecay"] = keys.get("qdecay", {}) | {"cutoff": sizes.cutoff}
+    keys["decay"] = keys.get("decay", {}) | {"protected": sizes.protected}
     return keys | {"encoding_options": {}}  # in a config, those are of a user's class
 
 

@@ -25,7 +25,12 @@ LENGTH, WEIGHT = 64, 3.0
 AS_IN_THE_FORMULAS = ("model.qk_norm=false", f"model.rope.base={BASE}", f"model.gape.span={SPAN}")
 # Adam's first moment is then the gradient, and the weights stay as they were.
 ONE_GRADIENT = ("train.steps=1", "train.lr=0", "train.clip=0", "train.beta1=0")
-MODELS = [("alibi+qdecay", "kv_shift"), ("fox+qdecay", "conv"), ("rope+gape", "none")]
+MODELS = [
+    ("alibi+qdecay", "model.local_mixing=kv_shift"),
+    ("fox+qdecay", "model.local_mixing=conv"),
+    ("rope+gape", "model.local_mixing=none"),
+    ("rope+qdecay", "model.decay.protected=4"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -33,12 +38,9 @@ def runs(data, tmp_path_factory):
     keys = [*AS_IN_THE_FORMULAS, *ONE_GRADIENT, *PENALTY, f"train.reach_penalty={WEIGHT}"]
     keys += [f"train.seq_len={LENGTH}", "attention.tolerance=0", "validation.sequences=0"]
     configs = [
-        small_config(
-            data, tmp_path_factory.mktemp("run"), *keys,
-            f"model.encoding={encoding}", f"model.local_mixing={mixing}",
-        )
-        for encoding, mixing in MODELS
-    ]  # fmt: skip
+        small_config(data, tmp_path_factory.mktemp("run"), *keys, f"model.encoding={name}", option)
+        for name, option in MODELS
+    ]
     in_layout(metrics_of, configs)
     return configs
 

@@ -29,8 +29,8 @@ from tests.pretrain.small_runs import (
 
 MODELS = [
     ("model.encoding=alibi+qdecay", "model.local_mixing=kv_shift", *PENALTY),
-    ("model.encoding=fox+qdecay",),
-    ("model.encoding=rope+gape", *PENALTY),
+    ("model.encoding=fox+qdecay", "model.decay.protected=4"),
+    ("model.encoding=rope+gape", "model.decay.protected=50", *PENALTY),  # more than a ring's chunk
     (f"model.encoding={USER_ENCODING}", f"model.local_mixing={USER_MIXING}"),
     (*HYBRID, "model.local_mixing=conv", *PENALTY),
 ]
@@ -248,6 +248,7 @@ def test_gradients_are_reduced_during_the_backward_pass(data, tmp_path):
 
 def test_compiled_matches_eager(data, tmp_path):
     keys = ["model.encoding=rope+gape", "model.layers=1", "model.local_mixing=kv_shift", *PENALTY]
+    keys += ["model.decay.protected=4"]
     runs = [
         small_config(data, tmp_path / x, *keys, f"train.compile={x}") for x in ("true", "false")
     ]

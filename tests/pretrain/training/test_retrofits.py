@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from data_prep.prepare import prepare
 from pretrain.checkpoint.finding import latest_checkpoint
@@ -16,12 +17,14 @@ from pretrain.hf.loading import load_model
 from pretrain.hf.rescaling import Rescaling
 from pretrain.runs.metrics import read_metrics
 from pretrain.runs.rows import read_rows
+from pretrain.training.parent_check import starts_a_retrofit
 from pretrain.training.preflight import preflight
 from tests.pretrain.attempts import KEYS, attempt
 from tests.pretrain.decoding import formulas
 from tests.pretrain.decoding.tiny import PROMPTS, assert_close, build
 from tests.pretrain.hf.importing.test_import import loss_of, saved
 from tests.pretrain.small_runs import (
+    PENALTY,
     SMALL,
     USER_ENCODING,
     USER_MIXING,
@@ -67,15 +70,19 @@ def test_a_retrofit_learns_with_the_defaults(texts, tmp_path):
     # At a higher rate, rounding decides how much room the parent leaves for a decay.
     trained(small_config(data, tmp_path / "base", *keys, "train.lr=3e-3"))
 
-    def last_row(name, *keys):
+    def rows(name, *keys):
         keys = [f"init_from={tmp_path}/base", "train.seq_len=256", "train.global_batch=1", *keys]
         log = trained(small_config(data, tmp_path / name, "train.lr=3e-3", *keys))
         assert "Warning" not in log
-        return read_metrics(tmp_path / name)[-1]
+        return read_metrics(tmp_path / name)
 
-    before = last_row("none", "train.steps=1", "train.lr=0")["validation_loss"]
+    (unchanged,) = rows("none", "train.steps=1", "train.lr=0")
+    before = unchanged["validation_loss"]
     for name in ("rope+gape", "rope+qdecay"):
-        row = last_row(name, f"model.encoding={name}", "train.only_gates=true", "train.steps=100")
+        keys = [f"model.encoding={name}", "train.only_gates=true", "train.steps=100"]
+        first, *_, row = rows(name, *keys)
+        assert (first["step"], first["tokens"]) == (0, 0)
+        assert first["validation_loss"] == pytest.approx(before, abs=1e-3)
         assert row["validation_loss"] < before - 0.1
         assert max(x for key, x in row.items() if key.endswith("/rate")) > 0.01
     assert latest_checkpoint(tmp_path / "rope+gape").architecture.trained_length == 256
@@ -113,6 +120,50 @@ def test_a_change_of_the_parents_logits_is_said(data, imported, tmp_path, keys, 
     assert before == pytest.approx(expected, abs=1e-3)
     assert now == pytest.approx(read_metrics(config.run_dir)[0]["loss"], abs=1e-3)
     assert remedy in log
+
+
+def test_a_retrofit_protects_the_first_keys_and_takes_the_penalty(data, imported, tmp_path):
+    keys = ["model.encoding=rope+qdecay", "train.only_gates=true", "model.trained_length=512"]
+    keys += ["train.steps=4", "train.global_batch=1", "validation.sequences=1", *PENALTY]
+    keys += ["train.reach_penalty=100", "tracking.tensorboard=true"]
+    trained(from_import(data, imported, tmp_path / "run", *keys, "train.stop_after=1"))
+    trained(from_import(data, imported, tmp_path / "run", *keys))
+    rows = read_metrics(tmp_path / "run")
+    assert [row["step"] for row in rows] == [0, 1, 2, 3, 4]
+    rates = [name for name in rows[1] if name.endswith("/rate")]
+    assert rates and all(rows[-1][name] > 2 * rows[1][name] for name in rates)
+    (events,) = (tmp_path / "run/tensorboard").glob("*/progress.json")
+    points = EventAccumulator(str(events.parent)).Reload().Scalars("validation_loss")
+    assert [x.step for x in points] == [0, 4]
+
+    export(tmp_path / "run", tmp_path / "out")
+    import_model(str(tmp_path / "out"), tmp_path / "back")
+    assert load_model(str(tmp_path / "out"))[0].config.protected == 4
+
+    def child(parent, *keys):
+        keys = [f"init_from={tmp_path / parent}", *keys]
+        return small_config(data, tmp_path / "child", *keys, sized=False)
+
+    assert [preflight(child(x)).architecture.protected for x in ("run", "back")] == [4, 4]
+    assert starts_a_retrofit(preflight(child("run", "model.decay.protected=0")))
+    assert not starts_a_retrofit(preflight(child("run")))
+    with pytest.raises(UserError, match=r"model\.decay\.protected was 4 and is 1"):
+        preflight(from_import(data, imported, tmp_path / "run", *keys, "model.decay.protected=1"))
+
+
+@pytest.mark.parametrize(
+    ("keys", "protected"),
+    [
+        ("model.encoding=rope+fox", 4),
+        ("model.encoding=rope+gape model.gape.span=64", 4),
+        (f"model.encoding={USER_ENCODING}", 4),
+        ("model.encoding=rope+fox model.decay.protected=0", 0),
+        ("model.local_mixing=conv model.decay.protected=4", 0),
+    ],
+)
+def test_any_added_decay_protects_by_default(data, imported, tmp_path, keys, protected):
+    spec = preflight(from_import(data, imported, tmp_path, *keys.split()))
+    assert spec.architecture.protected == protected
 
 
 @pytest.mark.parametrize("mixing", ["kv_shift", "conv"])

@@ -53,13 +53,16 @@ def logits_of(model):
     padding=st.sampled_from([0, 0.4]),
     with_weights=st.booleans(),
     mixing=st.sampled_from(["none", "kv_shift", "conv"]),
+    protected=st.sampled_from([0, 3]),
 )
 @torch.no_grad()
-def test_any_cache_in_any_pieces(names, windows, scale, kind, sizes, padding, with_weights, mixing):
+def test_any_cache_in_any_pieces(
+    names, windows, scale, kind, sizes, padding, with_weights, mixing, protected
+):
     """Padding may lie anywhere, as it does after several turns of a batched chat."""
     lookback = {"none": 0, "kv_shift": 1, "conv": 3}[mixing]
     windows = [x and max(x, lookback + 1) for x in windows]
-    options = {"length_scale": scale, "local_mixing": mixing}
+    options = {"length_scale": scale, "local_mixing": mixing, "protected": protected}
     model = hybrid(layer_encodings=names, layer_windows=windows, **options)
     torch.manual_seed(sum(sizes))
     tokens, real = torch.randint(257, (2, sum(sizes))), torch.rand(2, sum(sizes)) >= padding
@@ -164,10 +167,12 @@ def test_a_windowed_layer_keeps_only_its_window(kind):
 
 
 @pytest.mark.parametrize("kind", ["static", "dynamic"])
-@pytest.mark.parametrize("encoding", ["alibi", "fox+qdecay"])
+@pytest.mark.parametrize(("encoding", "protected"), [("alibi", 0), ("fox+qdecay", 0), ("alibi", 4)])
 @torch.no_grad()
-def test_a_step_reads_only_the_keys_within_reach_and_copies_none(kind, encoding, monkeypatch):
-    model, read = build(encoding, num_key_value_heads=4, qk_norm=True), []
+def test_a_step_reads_only_the_keys_within_reach_and_copies_none(
+    kind, encoding, protected, monkeypatch
+):
+    model, read = build(encoding, num_key_value_heads=4, qk_norm=True, protected=protected), []
     monkeypatch.setattr(one_query, "CALL_COST", 256)
     monkeypatch.setattr(one_query, "NEAR", 16)
     cache = (
