@@ -35,6 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="for sampling")
     add("--batch-size", type=int, default=8, metavar="N", help="prompts at a time; default: 8")
     add_length_scale(parser)
+    add(
+        "--device-map",
+        metavar="LIMITS",
+        help="spread the weights over devices: auto, or as in 0=20GiB,1=20GiB,cpu=60GiB; "
+        "the rest is read from the disk",
+    )
     add("--trust-remote-code", action="store_true", help="run the model's own code")
     add("--json", action="store_true", help="a line for each prompt: text, token_ids, settings")
 
@@ -48,6 +54,7 @@ def run(options: argparse.Namespace) -> None:
     from pretrain.config.flags import from_flags
     from pretrain.decoding.by_name import decoder_named
     from pretrain.decoding.generate import check_options, generate_all
+    from pretrain.decoding.memory import memory_guard
     from pretrain.decoding.plain import check_set_once
     from pretrain.hf.loading import load_model
     from pretrain.hf.rescaling import Rescaling
@@ -61,13 +68,17 @@ def run(options: argparse.Namespace) -> None:
     check_set_once(decoder, sampling)
     numbers |= sampling
     rescaling = Rescaling(options.length_scale, options.trained_length)
-    model, tokenizer = load_model(options.model, options.trust_remote_code, rescaling=rescaling)
+    model, tokenizer = load_model(
+        options.model, options.trust_remote_code, rescaling=rescaling, device_map=options.device_map
+    )
+    model.trims_last_layer = True  # only our models read this
     stream = None if options.json or len(prompts) > 1 else _write
     results = generate_all(
         model, tokenizer, prompts, decoder=decoder, chat=options.chat, stream=stream, **numbers
     )
     settings = {"decoder": options.decoder} | decoder.settings() | numbers
-    with plain_warnings():
+    advice = "shorten the prompt, lower --batch-size, or leave more room with --device-map"
+    with plain_warnings(), memory_guard("generating", advice):
         for number, result in enumerate(results, 1):
             if options.json:
                 _write(json.dumps(result._asdict() | {"settings": settings}))

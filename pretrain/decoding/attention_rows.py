@@ -11,6 +11,7 @@ from pretrain.errors import UserError
 from .attention_tap import tapped
 from .batch import left_padded
 from .model_parts import describe, encodings, unwrapped, watching_attention
+from .prefill import sliced_mlps
 
 
 @torch.no_grad()
@@ -53,7 +54,8 @@ def visit_attention(
             logits -= decay
         finish(logits, options["window"], options["sinks"])
 
-    with watching_attention(model, ours) if encodings(model) else tapped(model, stock):
+    watching = watching_attention(model, ours) if encodings(model) else tapped(model, stock)
+    with watching, sliced_mlps(model):
         unwrapped(model).base_model(input_ids=left_padded(model, [tokens])[0], use_cache=False)
     if not layers:
         raise UserError(

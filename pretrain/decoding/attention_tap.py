@@ -34,7 +34,7 @@ def tapped(model: Any, tap: Tap) -> Iterator[None]:
     name = model.config.get_text_config()._attn_implementation
     with ExitStack() as stack:
         if name in ALL_ATTENTION_FUNCTIONS:
-            stack.enter_context(_registered(name, through(ALL_ATTENTION_FUNCTIONS[name])))
+            stack.enter_context(registered(name, through(ALL_ATTENTION_FUNCTIONS[name])))
         else:  # eager attention is a function in each model's own file
             for file in {sys.modules[type(module).__module__] for module in own}:
                 if eager := vars(file).get("eager_attention_forward"):
@@ -43,7 +43,8 @@ def tapped(model: Any, tap: Tap) -> Iterator[None]:
 
 
 @contextmanager
-def _registered(name: str, attend: Callable[..., Any]) -> Iterator[None]:
+def registered(name: str, attend: Callable[..., Any]) -> Iterator[None]:
+    """Within the block, `attend` is transformers' attention function of this name."""
     before = ALL_ATTENTION_FUNCTIONS[name]
     ALL_ATTENTION_FUNCTIONS[name] = attend
     try:

@@ -1,9 +1,9 @@
 """What a decoder is. Its fields are its options; by itself it decodes as transformers does."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -11,7 +11,8 @@ from pretrain.config.section import Section
 from pretrain.errors import UserError
 
 from .model_parts import unwrapped
-from .patching import replaced
+from .patching import cache_in, forward_through, replaced
+from .prefill import in_chunks
 from .prompts import Prompt
 
 
@@ -23,6 +24,8 @@ class Logits(NamedTuple):
 
 
 class Decoder(Section):
+    takes_chunks: ClassVar[bool] = True  # whether a prompt may come to `patches` in several calls
+
     def settings(self) -> dict[str, Any]:
         """Defaults for `model.generate`."""
         return {}
@@ -35,9 +38,21 @@ class Decoder(Section):
     def applied(self, model: Any) -> Iterator[None]:
         """In this block `model(...)` and `model.generate` use this decoder, whoever calls them."""
         model = unpatched(model)
+        generate = functools.partial(model.generate, **self.settings())
+
+        def call(forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+            if self.takes_chunks and cache_in(inputs) is not None:
+                return in_chunks(model, forward, inputs)
+            return forward(**inputs)
+
+        def chunked_generate(*inputs: Any, **settings: Any) -> Any:
+            # transformers' own prefill_chunk_size changes the results of dynamic RoPE.
+            with forward_through(model, call):
+                return generate(*inputs, **settings)
+
         with (
             replaced(model, "_decoding_with", self),
-            replaced(model, "generate", functools.partial(model.generate, **self.settings())),
+            replaced(model, "generate", chunked_generate),
             self.patches(model),
         ):
             yield
@@ -48,12 +63,14 @@ class Decoder(Section):
             return model.generate(*inputs, **settings)
 
     def logits(self, model: Any, **inputs: Any) -> Logits:
-        """One uncached `model(**inputs)`, without this decoder and with it."""
-        standard = unpatched(model)(**inputs).logits.float()
+        """The logits of `model(**inputs)`, without this decoder and with it."""
+        inner = unpatched(model)
+        standard = in_chunks(inner, inner, inputs).logits.float()
         if type(self).patches is Decoder.patches:
             return Logits(standard, standard)
         with self.applied(model):
-            return Logits(standard, model(**inputs).logits.float())
+            output = in_chunks(inner, model, inputs) if self.takes_chunks else model(**inputs)
+        return Logits(standard, output.logits.float())
 
 
 class Rewriter(Decoder):

@@ -5,7 +5,7 @@ Rotations add up, so the model rotates as it always does and we turn q and k bac
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -18,12 +18,16 @@ from .attention_tap import tapped
 from .decoder import Decoder
 from .model_parts import decoder_layers, describe, parts_named
 from .patching import cache_in, forward_through
+from .prefill import sliced_mlps
 from .stock_rotation import Frequencies, frequencies_by_layer, turned
 
 Ratio = Annotated[float, Field(ge=1e-3, le=1e9)]
 
 
 class MsPoE(Decoder):
+    # A layer's ratios come from the prompt's last token, and change every token in later layers.
+    takes_chunks: ClassVar[bool] = False
+
     min_ratio: Ratio = 1.2
     max_ratio: Ratio = 1.8
     threshold: Positive = 3.0
@@ -65,6 +69,7 @@ class MsPoE(Decoder):
             if stock:
                 stack.enter_context(tapped(model, scaling.in_attention))
             stack.enter_context(forward_through(model, scaling.forward))
+            stack.enter_context(sliced_mlps(model))
             yield
 
 

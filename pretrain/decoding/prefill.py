@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from .model_parts import encodings, frequency_buffers, unwrapped
+from .chunk_patches import rotating_up_to, without_causal_masks
+from .model_parts import encodings, unwrapped
 from .patching import cache_in, replaced
 
-CHUNK_TOKENS = 2048  # of all rows together
+CHUNK_TOKENS = 4096  # of all rows together. Fewer save little memory, and cost time
 CHUNK_LOGITS = 1 << 25
 _PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids")
 _KEYS_ONLY = (DynamicLayer, DynamicSlidingWindowLayer)  # with no recurrent state
@@ -41,7 +42,7 @@ def chunked_logits(
         is_sliced = wanted > size and "logits_to_keep" in chunk and _layers(model) is not model
         # Not tensors of places, which a device map would move away from the last layer's output.
         places = [slice(n, min(n + size, 0) or None) for n in range(-wanted, 0, size)]
-        with _rotating_as_whole(model, inputs):
+        with _as_part(model, chunk, inputs):
             logits = (forward(logits_to_keep=places[0]) if is_sliced else forward()).logits
         if is_sliced:
             yield logits
@@ -50,67 +51,99 @@ def chunked_logits(
             yield from logits[:, -wanted:].split(size, 1)
 
 
+def in_chunks(model: Any, forward: Callable[..., Any], inputs: Inputs) -> Any:
+    """Return `forward(**inputs)`, which calls `model`, having run it a chunk at a time."""
+    logits = []
+    for chunk, wanted in _chunks(model, inputs):
+        with _as_part(model, chunk, inputs):
+            output = forward(**chunk)
+        logits += [output.logits] if wanted else []
+    output.logits = torch.cat(logits, 1) if logits[1:] else logits[0]
+    return output
+
+
+@contextmanager
+def sliced_mlps(model: Any) -> Iterator[None]:
+    """For a call that cannot be split, run at least its MLPs, the widest part, in chunks."""
+
+    def sliced(forward: Any, x: Tensor) -> Tensor:
+        parts = x.split(max(1, CHUNK_TOKENS // len(x)), 1)
+        return torch.cat([forward(part) for part in parts], 1) if parts[1:] else forward(x)
+
+    with ExitStack() as stack:
+        for name, module in model.named_modules():
+            is_dense = name.endswith(".mlp") and hasattr(module, "gate_proj")
+            if is_dense and len(inspect.signature(module.forward).parameters) == 1:
+                patched = functools.partial(sliced, module.forward)
+                stack.enter_context(replaced(module, "forward", patched))
+        yield
+
+
 def plain_inputs(model: Any, ids: Tensor, mask: Tensor | None, last: int) -> Inputs:
     """The inputs of one uncached call that wants the logits of the `last` tokens."""
     mask = torch.ones_like(ids) if mask is None else mask
     wished = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0), "logits_to_keep": last}
-    taken = inspect.signature(unwrapped(model).forward).parameters
     inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": False}
-    return inputs | {name: value for name, value in wished.items() if name in taken}
+    return inputs | {name: x for name, x in wished.items() if _takes(unwrapped(model), name)}
 
 
 def _chunks(model: Any, inputs: Inputs) -> Iterator[tuple[Inputs, int]]:
     """Split a call. Each part comes with the number of its last tokens whose logits are wanted."""
-    batch, tokens = _tokens(inputs).shape[:2]
+    given = inputs["inputs_embeds"] if inputs.get("input_ids") is None else inputs["input_ids"]
+    batch, tokens = given.shape[:2]
     size, wanted = max(1, CHUNK_TOKENS // batch), inputs.get("logits_to_keep") or tokens
-    if tokens <= size or not _can_split(model):
+    if tokens <= size or not (_is_plain(model, inputs) and _goes_on_from_cache(model)):
         yield inputs, wanted
         return
     shared: Inputs = {"use_cache": True}
     if cache_in(inputs) is None:
-        name = "cache" if "cache" in inspect.signature(model.forward).parameters else None
-        shared[name or "past_key_values"] = DynamicCache(config=model.config)
+        name = "cache" if _takes(model, "cache") else "past_key_values"
+        shared[name] = DynamicCache(config=model.config)
     for start in range(0, tokens, size):
         end = min(start + size, tokens)
         chunk = {x: inputs[x][:, start:end] for x in _PER_TOKEN if inputs.get(x) is not None}
         if (mask := inputs.get("attention_mask")) is not None:
             chunk["attention_mask"] = mask[:, : mask.shape[1] - tokens + end]
+        if (columns := inputs.get("cache_position")) is not None:  # in transformers 4
+            chunk["cache_position"] = columns[start:end]
         kept = max(0, end - max(start, tokens - wanted))
         yield inputs | shared | chunk | {"logits_to_keep": max(1, kept)}, kept
 
 
-def _tokens(inputs: Inputs) -> Tensor:
-    return inputs["inputs_embeds"] if inputs.get("input_ids") is None else inputs["input_ids"]
+def _is_plain(model: Any, inputs: Inputs) -> bool:
+    """Whether a call has only text and its positions, and wants only logits and a dynamic cache."""
+    known = (*_PER_TOKEN, "attention_mask", "cache_position")
+    by_token = (inputs.get(name) for name in ("attention_mask", "position_ids"))
+    return not (
+        any(isinstance(x, Tensor | dict) for name, x in inputs.items() if name not in known)
+        or any(x for name, x in inputs.items() if name.startswith("output_"))
+        or any(getattr(x, "ndim", 0) != 2 for x in by_token if x is not None)
+        or (inputs.get("position_ids") is None and _takes(model, "position_ids"))
+        or getattr(cache_in(inputs), "is_compileable", False)
+    )
 
 
-def _can_split(model: Any) -> bool:
-    """Whether the model is known to go on from its cache by many tokens at once."""
-    if encodings(model):
-        return True
-    return (
+def _goes_on_from_cache(model: Any) -> bool:
+    """Whether the model is known to take many tokens at once after those in its cache."""
+    return bool(encodings(model)) or (
         type(model).__module__.startswith("transformers.")
-        and "logits_to_keep" in inspect.signature(model.forward).parameters
+        and _takes(model, "logits_to_keep")
         and model._supports_default_dynamic_cache()
         and all(type(x) in _KEYS_ONLY for x in DynamicCache(config=model.config).layers)
     )
 
 
+def _takes(model: Any, name: str) -> bool:
+    return name in inspect.signature(model.forward).parameters
+
+
 @contextmanager
-def _rotating_as_whole(model: Any, inputs: Inputs) -> Iterator[None]:
-    """Show every chunk's rotation the last position, by which dynamic RoPE and LongRoPE scale."""
-
-    def rotate(forward: Any, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-        end = inputs["position_ids"].max().to(position_ids).expand_as(position_ids[..., :1])
-        tables = forward(x, torch.cat([position_ids, end], -1), *args, **kwargs)
-        if isinstance(tables, Tensor):
-            return tables[..., :-1, :]
-        return tuple(table[..., :-1, :] for table in tables)
-
+def _as_part(model: Any, chunk: Inputs, whole: Inputs) -> Iterator[None]:
     with ExitStack() as stack:
-        for module in frequency_buffers(model):
-            if any(x in str(getattr(module, "rope_type", "")) for x in ("dynamic", "longrope")):
-                patched = functools.partial(rotate, module.forward)
-                stack.enter_context(replaced(module, "forward", patched))
+        if chunk is not whole:
+            stack.enter_context(without_causal_masks())
+            if whole.get("position_ids") is not None:
+                stack.enter_context(rotating_up_to(model, whole["position_ids"].max()))
         yield
 
 
@@ -119,7 +152,7 @@ def _layers_once(model: Any, inputs: Inputs) -> Callable[..., Any]:
 
     The model's own forward pass must make the logits, since some scale or cap them.
     """
-    decoder, kept = _layers(model), []
+    decoder, kept = _layers(model), list[Any]()
     layers = decoder.forward
 
     @functools.wraps(layers)

@@ -1,6 +1,5 @@
 """The logits of given continuations, for likelihoods and salience."""
 
-import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from pretrain.errors import UserError
 
 from .batch import Rows, check_vocabulary, left_padded
 from .decoder import Decoder, Logits, Rewriter
-from .model_parts import unwrapped
+from .prefill import plain_inputs
 from .prompts import AnyPrompt, encode
 
 
@@ -50,7 +49,7 @@ def continuation_logits(
 
 @torch.no_grad()
 def _forced(model: Any, decoder: Decoder, rows: Rows, tails: Rows) -> Logits:
-    """The logits of each prompt's given continuation, in one pass.
+    """The logits of each prompt's given continuation.
 
     Prompts are padded on the left and continuations on the right, so all meet in one column.
     """
@@ -60,8 +59,5 @@ def _forced(model: Any, decoder: Decoder, rows: Rows, tails: Rows) -> Logits:
     fed = ids.new_tensor([(tail + tail[:1] * longest)[: longest - 1] for tail in tails])
     # Padding on the right needs no mask, since nothing that counts comes after it.
     ids, mask = torch.cat([ids, fed], 1), torch.cat([mask, torch.ones_like(fed)], 1)
-    wished = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0), "logits_to_keep": longest}
-    taken = inspect.signature(unwrapped(model).forward).parameters
-    inputs = {name: value for name, value in wished.items() if name in taken}
-    both = decoder.logits(model, input_ids=ids, attention_mask=mask, use_cache=False, **inputs)
+    both = decoder.logits(model, **plain_inputs(model, ids, mask, longest))
     return Logits(*(logits[:, -longest:] for logits in both))

@@ -3,11 +3,11 @@ import copy
 import pytest
 import torch
 
-from pretrain.decoding import prefill
+from pretrain.decoding import continuation_logits, decoder_named, prefill
 from pretrain.decoding.memory import memory_guard
 from pretrain.decoding.prefill import chunked_logits
 from pretrain.errors import UserError
-from tests.pretrain.decoding.tiny import PROMPTS, assert_close, build, padded
+from tests.pretrain.decoding.tiny import PROMPTS, assert_close, build, byte_tokenizer, padded, steps
 
 LONGROPE = {"rope_type": "longrope", "factor": 2.0, "original_max_position_embeddings": 16}
 LONGROPE |= {"short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
@@ -55,6 +55,59 @@ def test_chunks_give_the_logits_of_one_call(name, last, small_chunks):
     assert_close(torch.cat(parts, 1)[real], whole[:, -(last or 0) :][real])
     assert calls == [5] * 6 + [3]
     assert max(part.shape[1] for part in parts) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "decoder"),
+    [
+        *((name, "pcd") for name in MODELS if name != "table of positions"),
+        *((name, x) for name in ("llama", "fox") for x in ("greedy", "beam", "dola-high")),
+    ],
+)
+def test_a_decoder_chooses_as_it_does_from_one_call(name, decoder, request):
+    decoder, tails = decoder_named(decoder), [[5], [9, 8, 7, 6, 5, 4, 3], [1, 2]]
+
+    def results(model):
+        tokens, logits = steps(decoder, model, PROMPTS)
+        scored = continuation_logits(model, byte_tokenizer(), PROMPTS, tails, decoder=decoder)
+        return tokens, torch.cat([logits.flatten(0, 1), *(torch.cat(x) for x in scored)])
+
+    expected, model = results(tiny(name)), tiny(name)
+    request.getfixturevalue("small_chunks")
+    decoder.logits(model, input_ids=torch.tensor([[1]]))  # PCD first tries the model out
+    calls = watch_calls(model)
+    tokens, logits = results(model)
+    assert tokens == expected[0]
+    assert_close(logits, expected[1])
+    assert max(calls) == 5
+
+
+@pytest.mark.parametrize("kind", ["llama", "rope+gape"])
+@pytest.mark.parametrize("decoder", ["ms-poe:first_layer=0", "rerank:segment=4"])
+def test_what_needs_one_call_still_runs_its_mlps_in_chunks(kind, decoder, request):
+    model, widths = build(kind), []
+    arguments = model, byte_tokenizer(), PROMPTS[:1], [[1, 2]]
+    (expected,) = continuation_logits(*arguments, decoder=decoder_named(decoder))
+    request.getfixturevalue("small_chunks")
+    up_proj = model.model.layers[0].mlp.up_proj
+    up_proj.register_forward_pre_hook(lambda _, x: widths.append(x[0].shape[1]))
+    (found,) = continuation_logits(*arguments, decoder=decoder_named(decoder))
+    assert_close(found.contrasted, expected.contrasted)
+    assert max(widths) <= 16  # Ms-PoE first tries a stock model out
+
+
+@pytest.mark.parametrize("name", ["llama", "window"])
+def test_sdpa_gets_no_mask_that_grows_with_the_cache(name, small_chunks, monkeypatch):
+    model, ids, keys = tiny(name), torch.tensor([PROMPTS[0] * 2]), [0]
+    whole, sdpa = model(ids).logits, torch.nn.functional.scaled_dot_product_attention
+
+    def watched(*args, attn_mask=None, **options):
+        keys.append(0 if attn_mask is None else attn_mask.shape[-1])
+        return sdpa(*args, attn_mask=attn_mask, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    assert_close(torch.cat(list(chunked_logits(model, ids)), 1), whole)
+    assert max(keys) == {"llama": 0, "window": 7 + 15}[name]
 
 
 def test_a_recurrent_model_is_called_once(small_chunks):
