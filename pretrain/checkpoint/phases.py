@@ -12,9 +12,15 @@ from pretrain.config.data import DataConfig
 Positions = dict[str, dict[str, int]]  # each stream's position, as a checkpoint stores it
 
 
-def stream_key(fingerprint: str, min_length: int) -> str:
+def stream_key(fingerprint: str, min_length: int, max_length: int | None) -> str:
     """A key for a source's documents and their order, whatever its name or path."""
-    return f"{fingerprint}:{min_length}"
+    return f"{fingerprint}:{min_length}" + (f":{max_length}" if max_length else "")
+
+
+def stream_parts(key: str) -> tuple[str, int, int | None]:
+    """The arguments of `stream_key`."""
+    fingerprint, least, *most = key.split(":")
+    return fingerprint, int(least), int(most[0]) if most else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,10 +29,11 @@ class StoredSource:
     weight: float
     min_length: int
     path: str = dataclasses.field(compare=False)  # where it last was: a data set may be moved
+    max_length: int | None = None
 
     @property
     def stream(self) -> str:
-        return stream_key(self.fingerprint, self.min_length)
+        return stream_key(self.fingerprint, self.min_length, self.max_length)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +56,9 @@ class Phase:
         """The first phase of a run that begins with `settings`, a `Config.record()`."""
         data, train = DataConfig(**settings["data"]), settings["train"]
         sources = {
-            name: StoredSource(fingerprints[name], x.weight, x.min_length, str(x.path))
+            name: StoredSource(
+                fingerprints[name], x.weight, x.min_length, str(x.path), x.max_length
+            )
             for name, x in data.named_sources().items()
         }
         sizes = train["global_batch"], train["seq_len"]

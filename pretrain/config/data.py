@@ -3,14 +3,21 @@
 import contextlib
 import functools
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, TypeAdapter, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    TypeAdapter,
+    ValidationInfo,
+    model_serializer,
+    model_validator,
+)
 
 from data_prep.shards.manifest import MANIFEST
 
 from .section import AbsolutePath, BelowOne, NonNegative, Section, TokensOrZero
-from .whole_numbers import Steps
+from .whole_numbers import Steps, Tokens
 
 _STEP = TypeAdapter(Steps)
 
@@ -27,6 +34,15 @@ def _step_range(text: str) -> range:
 StepRange = Annotated[str, AfterValidator(lambda text: _step_range(text) and text)]
 
 
+def _not_below_min_length(most: int | None, info: ValidationInfo) -> int | None:
+    if most is not None and most < (least := info.data.get("min_length", 0)):
+        raise ValueError(f"is below min_length, {least:,}, which leaves no document; raise it")
+    return most
+
+
+_MaxLength = Annotated[Annotated[Tokens, Field(ge=1)] | None, AfterValidator(_not_below_min_length)]
+
+
 class SourceConfig(Section):
     path: AbsolutePath
     """A folder written by `pretrain prepare`."""
@@ -34,10 +50,17 @@ class SourceConfig(Section):
     """Its share of the sequences, relative to the others'. At 0 it is only validated on."""
     min_length: TokensOrZero = 0
     """Leave out its documents with fewer tokens than this."""
+    max_length: _MaxLength = None
+    """Leave out its documents with more tokens than this."""
     inputs: list[str] = []
     """Raw corpora that `submit` and `sweep` prepare into its `path`."""
     text_key: str = "text"
     """The field of `inputs` that holds the text."""
+
+    @model_serializer(mode="wrap")
+    def _without_unset_limit(self, dump: Any) -> dict[str, Any]:
+        """Stored runs lack the key, and must not seem to have other settings than new ones."""
+        return {key: x for key, x in dump(self).items() if (key, x) != ("max_length", None)}
 
     @property
     def is_prepared(self) -> bool:
@@ -49,6 +72,8 @@ class DataConfig(Section):
     """A folder written by `pretrain prepare`. Give this or `data.sources`."""
     min_length: TokensOrZero = 0
     """Leave out the documents of `data.path` with fewer tokens than this."""
+    max_length: _MaxLength = None
+    """Leave out the documents of `data.path` with more tokens than this."""
     inputs: list[str] = []
     """Raw corpora that `submit` and `sweep` prepare into `data.path`."""
     text_key: str = "text"
@@ -75,7 +100,7 @@ class DataConfig(Section):
             if not re.fullmatch(r"[\w-]+", name):  # it becomes part of a metric's name
                 raise ValueError(f"name the source {name!r} with letters, digits, _ and - only")
         if self.sources:
-            for name in ("path", "min_length", "inputs", "text_key"):
+            for name in ("path", "min_length", "max_length", "inputs", "text_key"):
                 if getattr(self, name) != DataConfig.model_fields[name].default:
                     raise ValueError(
                         f"data.{name} is for a single source; beside data.sources, "

@@ -1,18 +1,21 @@
 """Keep `--change` and `init_from` from training again on documents while others are unseen."""
 
 import contextlib
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 
 from data_prep.dataset import Dataset
 from data_prep.errors import DataError
 from data_prep.overlap import may_overlap
-from pretrain.checkpoint.phases import Phase, Positions
+from pretrain.checkpoint.phases import Phase, Positions, stream_parts
 from pretrain.config import Config
 from pretrain.errors import UserError
 
 from .batches import Mix, position_of, windows_of
 from .sources import Source
+
+_Lengths = tuple[int, int | None]  # a min_length and a max_length
 
 
 def with_own_shuffles(config: Config, sources: Sequence[Source], origin: Positions) -> Positions:
@@ -43,13 +46,28 @@ def check_repeats(config: Config, mix: Mix, phases: Sequence[Phase]) -> list[str
 def check_planned_repeats(config: Config, parent: Config) -> None:
     """Refuse the repeats that configs alone show, before a run waits for its parent."""
     ours, theirs = (
-        {(x.path, x.min_length): name for name, x in run.data.named_sources().items() if x.weight}
+        {
+            (x.path, (x.min_length, x.max_length)): name
+            for name, x in run.data.named_sources().items()
+            if x.weight
+        }
         for run in (config, parent)
     )
-    read = {path for path, _ in theirs}
-    changed = [name for key, name in ours.items() if key not in theirs and key[0] in read]
+    reasons = [
+        reason
+        for (path, lengths), name in ours.items()
+        for read_path, read in theirs
+        if read_path == path and (path, lengths) not in theirs
+        for reason in _other_lengths(name, lengths, read)
+    ]
     if config.init.data_position:
-        _refuse(config, [f"{name} was read with another min_length" for name in changed])
+        _refuse(config, list(dict.fromkeys(reasons)))
+
+
+def _other_lengths(name: str, now: _Lengths, before: _Lengths) -> Iterator[str]:
+    """The reason why a source repeats its own data set, unless the ranges share no length."""
+    if max(now[0], before[0]) <= min(now[1] or math.inf, before[1] or math.inf):
+        yield f"{name} was read with another {'max' if now[0] == before[0] else 'min'}_length"
 
 
 def _refuse(config: Config, reasons: list[str]) -> None:
@@ -68,14 +86,15 @@ def _overlaps(mix: Mix, phases: Sequence[Phase]) -> Iterator[str]:
     present = {source.stream: source.dataset for source in mix.sources}
     paths = {x.fingerprint: x.path for phase in phases for x in phase.sources.values()}
     for stream in [x for x in mix.origin if entering and _was_read(mix.origin, x)]:
-        fingerprint = stream.partition(":")[0]
+        fingerprint, least, most = stream_parts(stream)
         old = present.get(stream) or _open(paths.get(fingerprint), fingerprint)
         for source in entering:
             if stream in present and _was_read(mix.origin, source.stream):
                 continue  # both just go on
             if source.dataset.fingerprint == fingerprint:
                 if not position_of(mix.origin[stream]).is_epoch_start:
-                    yield f"{source.name} was read with another min_length"
+                    lengths = source.min_length, source.max_length
+                    yield from _other_lengths(source.name, lengths, (least, most))
             elif old and may_overlap(old, source.dataset):
                 yield f"{source.name} seems to have documents of {old.path}, which was trained on"
             elif not old and stream in last:

@@ -10,6 +10,8 @@ from pretrain.checkpoint.phases import stream_key
 from pretrain.config.data import DataConfig
 from pretrain.errors import UserError
 
+from .max_length import DatasetUpTo
+
 
 class Source(NamedTuple):
     name: str
@@ -17,10 +19,11 @@ class Source(NamedTuple):
     weight: float
     min_length: int
     packing: str = "concatenate"
+    max_length: int | None = None  # `dataset` has already left longer documents out
 
     @property
     def stream(self) -> str:
-        return stream_key(self.dataset.fingerprint, self.min_length)
+        return stream_key(self.dataset.fingerprint, self.min_length, self.max_length)
 
     @property
     def is_packed(self) -> bool:
@@ -40,8 +43,9 @@ def open_sources(data: DataConfig) -> list[Source]:
                 f"{settings.path} is not prepared yet; `pretrain sweep` or `pretrain submit` with "
                 "this config prepares its `inputs`, and then trains"
             )
-        dataset = Dataset(settings.path)
-        source = Source(name, dataset, settings.weight, settings.min_length, data.packing)
+        least, most = settings.min_length, settings.max_length
+        dataset = DatasetUpTo(settings.path, most)
+        source = Source(name, dataset, settings.weight, least, data.packing, most)
         _check_size(source)
         for other in sources:
             if other.stream == source.stream:
@@ -99,8 +103,14 @@ def _check_size(source: Source) -> None:
     dataset = source.dataset
     if not source.weight or dataset.tokens("train", source.min_length) >= 2:
         return
-    if dataset.tokens("train") < 2:
+    if dataset.manifest.splits["train"].tokens < 2:
         raise UserError(f"{dataset.path} has no text to train on; prepare it from a larger corpus")
+    if source.max_length:
+        raise UserError(
+            f"{dataset.path} has no document of {source.min_length:,} to {source.max_length:,} "
+            f"tokens; widen the min_length and max_length of the source {source.name}, by the "
+            "lengths that `pretrain inspect` shows"
+        )
     raise UserError(
         f"{dataset.path} has no document of {source.min_length:,} tokens; lower its min_length"
     )

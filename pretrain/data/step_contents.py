@@ -17,6 +17,7 @@ from pretrain.model.loss import IGNORED
 from pretrain.runs.folder import read_record
 
 from .batches import Mix
+from .max_length import DatasetUpTo
 from .sources import Source
 
 
@@ -48,11 +49,12 @@ class StepContents:
         known = {source.fingerprint for phase in phases for source in phase.sources.values()}
         if others := [x.path for fingerprint, x in moved.items() if fingerprint not in known]:
             raise UserError(f"--data: {run_dir} was not trained on {others[0]}; check the path")
-        sources = []
+        sources, packing = [], self.phase.packing
         for name, x in self.phase.sources.items():
             if x.weight:
-                dataset = moved.get(x.fingerprint) or _find(name, x.fingerprint, phases)
-                sources.append(Source(name, dataset, x.weight, x.min_length, self.phase.packing))
+                found = moved.get(x.fingerprint) or _find(name, x.fingerprint, phases)
+                dataset = DatasetUpTo(found.path, x.max_length)
+                sources.append(Source(name, dataset, x.weight, x.min_length, packing, x.max_length))
         self.mix = Mix(sources, self.phase.seq_len, self.phase.seed, self.phase.origin)
 
     def excerpts(self) -> Iterator[Excerpt]:

@@ -57,6 +57,7 @@ def _keys(phase: Phase, settings: dict[str, Any]) -> dict[str, Any]:
     for name, source in phase.sources.items():
         prefix = _prefix(name, settings)
         keys[f"{prefix}min_length"] = source.min_length
+        keys[f"{prefix}max_length"] = source.max_length
         if settings["data"]["sources"]:
             keys[f"{prefix}weight"] = source.weight
     return keys | {"train.global_batch": phase.global_batch}

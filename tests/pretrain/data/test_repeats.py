@@ -67,6 +67,7 @@ def first_tokens(spec):
         ("grown", "seed=0", "seems to have documents of"),
         (None, "data.sources.renamed.path={}/grown/data", "renamed seems to have documents of"),
         ("old", "data.min_length=150", "was read with another min_length"),
+        ("old", "data.max_length=200", "was read with another max_length"),
         ("old", "data.packing=best_fit", "another data.packing"),
         ("old", "train.seq_len=4096", "cut too finely"),
     ],
@@ -114,6 +115,9 @@ def test_a_queued_child_is_refused_before_it_waits(tmp_path):
 
     with pytest.raises(UserError, match="another min_length"):
         check_planned_repeats(config("data.min_length=9"), config())
+    with pytest.raises(UserError, match="another max_length"):
+        check_planned_repeats(config("data.max_length=9"), config())
+    check_planned_repeats(config("data.min_length=9"), config("data.max_length=8"))
     for key in (ALLOW, "init.data_position=false", "data.min_length=0"):
         check_planned_repeats(config("data.min_length=9", key), config())
 
