@@ -195,14 +195,14 @@ class Evaluate(Evaluation, Job):
 
         from pretrain.parallel.devices import share_of_machine
 
-        count = self.devices or torch.cuda.device_count()
+        gpus, is_spread = torch.cuda.device_count(), self.settings.device_map is not None
+        count = self.devices or (1 if is_spread else gpus)
         with contextlib.ExitStack() as stack:
             parts = []
             for number in range(count) if count > 1 else ():
                 job = self.model_copy(update={"part": (number, count)})
-                parts.append(
-                    stack.enter_context(Child(job.run, env=share_of_machine(number, count, 1)))
-                )
+                share = share_of_machine(number, count, max(1, gpus // count) if is_spread else 1)
+                parts.append(stack.enter_context(Child(job.run, env=share)))
             wait_for_all(parts, "a part")
 
 

@@ -14,23 +14,14 @@ from bench_attention import best_times, dense_sides
 from torch import Tensor
 
 from decay_attention import attention
+from pretrain.evaluation.tasks.pairs import Call, watching_calls
 from pretrain.hf.loading import load_model
-from pretrain.hf.modeling import modeling_decay
 
 
-def calls_of(model: Any, tokens: Tensor) -> list[tuple[dict[str, Any], Tensor]]:
-    """Each layer's arguments to `attention`, and the pairs that each head computed."""
-    calls = []
-
-    def recording(q: Tensor, k: Tensor, v: Tensor, return_stats: bool = False, **more: Any) -> Any:
-        out, stats = attention(q, k, v, return_stats=True, **more)
-        if return_stats:  # the length scale is counting keys
-            return out, stats
-        calls.append(({"q": q, "k": k, "v": v, **more}, stats.pairs))
-        return out
-
-    modeling_decay.attention = recording
-    with torch.no_grad():
+def calls_of(model: Any, tokens: Tensor) -> list[Call]:
+    """Each layer's call of `attention`, on all the tokens at once."""
+    calls: list[Call] = []
+    with torch.no_grad(), watching_calls(model, calls.append):
         model(tokens.to(model.device), use_cache=False, logits_to_keep=1)
     return calls
 
@@ -78,12 +69,13 @@ def main() -> None:
     for length in map(int, options.lengths.split(",")):
         if length > tokens.shape[1]:
             parser.error(f"{options.text} has only {tokens.shape[1]:,} tokens")
-        layers, pairs = zip(*calls_of(model, tokens[:, :length]), strict=True)
-        shares = torch.stack(pairs).double().mean((1, 2)) / (length * (length + 1) / 2)
+        calls = calls_of(model, tokens[:, :length])
+        layers = [call.arguments for call in calls]
+        shares = torch.stack([call.computed.double().mean() / call.causal[0] for call in calls])
         off = ((x["rate"] == 0).double().mean() for x in layers)
         row = [f"{length:,}", f"{shares.mean():.1%}"]
         row += [", ".join(f"{x:.1%}" for x in column) for column in (shares, off)]
-        row += [speed_up(list(layers))] if options.time else []
+        row += [speed_up(layers)] if options.time else []
         print("|", " | ".join(row), "|", flush=True)
     if options.rates:
         heads = (json.dumps(describe_rates(head)) for x in layers for head in x["rate"][0])

@@ -20,6 +20,11 @@ _FROM_CONFIG = {  # each is also a key of a config's `evaluation`
     "rope-scaling": ("KIND", "stretch RoPE's frequencies: linear, ntk, yarn or llama3"),
     "rope-factor": ("F", "how many times longer --rope-scaling makes the context"),
     "dtype": ("TYPE", "default: the model's on a GPU, and float32 on a CPU"),
+    "device-map": (
+        "LIMITS",
+        "spread the weights over devices: auto, or as in 0=20GiB,1=20GiB,cpu=60GiB; "
+        "the rest is read from the disk",
+    ),
     "corpus": ("INPUT", "long documents, raw or prepared; default: the run's validation split"),
     "essays": ("INPUT", "a local haystack for RULER's essay tasks"),
     "squad": ("FILE", "a local dev-v2.0.json, for qa_1"),

@@ -1,6 +1,7 @@
 """What to evaluate: the `evaluation` section of a config, and the options of `pretrain eval`."""
 
 import itertools
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -16,6 +17,16 @@ LONGEST = 1 << 24
 
 def _task(text: str) -> str:
     parse_task(text)
+    return text
+
+
+def _device_map(text: str) -> str:
+    """Check the form before a run trains. Only the machine that evaluates knows its devices."""
+    if not re.fullmatch(r"auto|(?i: *(cpu|\d+)=[\d.]+[KMG]i?B *(,|$))+", text):
+        raise ValueError(
+            f"cannot read the device map {text!r}; give auto, or the memory that the weights may "
+            "take on each GPU and the CPU, as in 0=20GiB,1=20GiB,cpu=60GiB"
+        )
     return text
 
 
@@ -76,6 +87,8 @@ class EvaluationConfig(Sampling):
     """Default: the model's on a GPU, and float32 on a CPU."""
     batch_tokens: Annotated[Tokens, Field(ge=1)] = 16_384
     """The most tokens in a batch, unless one sample has more."""
+    device_map: Annotated[str, AfterValidator(_device_map)] | None = None
+    """Spread the model over devices: `auto`, or limits such as `0=20GiB,cpu=60GiB`."""
     corpus: str | None = None
     """Long documents, raw or prepared: perplexity's, in place of validation's, and the needle's."""
     essays: str | None = None

@@ -27,6 +27,7 @@ from pretrain.config.task_names import (
 )
 from pretrain.data.downloads import evaluation_download, fetch, staged_tasks
 from pretrain.decoding import decoder_named
+from pretrain.decoding.memory import memory_guard
 from pretrain.decoding.plain import check_set_once
 from pretrain.errors import StoppedError, UserError
 from pretrain.runs.evaluations import COST
@@ -35,7 +36,6 @@ from pretrain.runs.rows import Row, replace_rows
 from pretrain.signals import stop_requested
 
 from .cells import Benchmark, Cell, CellPlanner
-from .costs import Meter
 from .evaluated_model import EvaluatedModel, load_evaluated_model
 from .progress import begin_batch, progress_bar
 from .publishing import publish
@@ -51,6 +51,7 @@ from .store import (
 )
 from .summary import summarise
 from .tasks.corpus import Source, files_of, held_out
+from .tasks.costs import Meter
 from .tasks.harness import Harness
 from .tasks.harness_data import staged
 from .tasks.responses import Responses
@@ -185,7 +186,7 @@ def _run(cells: Sequence[Cell], store: Store, meter: Meter) -> None:
     with progress_bar(total, sum(len(x) for _, x in work)) as bar:
         for cell, indexes in work:
             begin_batch(bar, cell[:3])
-            with meter.measuring(cell[:3], len(indexes)) as cost:
+            with _guard(cell, len(indexes)), meter.measuring(cell[:3], len(indexes)) as cost:
                 rows = [row | {COST: cost} for row in cell.run(indexes)]
             store.add(_numbered(cell, zip(indexes, rows, strict=True)))
             bar.update(len(indexes))
@@ -201,11 +202,22 @@ def _run_benchmarks(
             raise StoppedError
         responses = Responses(store, meter, cell[:3])
         folder = fetched.get(cell.task.removeprefix(f"{HARNESS}:"))
-        with staged(folder) if folder else contextlib.nullcontext():
+        with _guard(cell), staged(folder) if folder else contextlib.nullcontext():
             rows = [] if cell[:3] in done else _numbered(cell, enumerate(cell.run(responses)))
         if not store.part:
             store.add(rows)
             responses.remove()
+
+
+def _guard(cell: Cell | Benchmark, samples: int = 1) -> contextlib.AbstractContextManager[None]:
+    """Explain running out of memory in this cell. All the advice works with the same `--out`."""
+    length = f" at {cell.length:,} tokens" if cell.length else ""
+    less = f"give --batch-tokens {cell.length}" if samples > 1 else "leave that out"
+    advice = (
+        f"{less}, or move weights elsewhere with --device-map. The samples so far are kept, and "
+        "the next run goes on from them"
+    )
+    return memory_guard(f"scoring {cell.task}{length} with {cell.decoder}", advice)
 
 
 def _numbered(cell: Cell | Benchmark, rows: Iterable[tuple[int, Row]]) -> list[Row]:

@@ -55,9 +55,8 @@ def load_evaluated_model(
     rescaling = Rescaling(
         scale, settings.trained_length, settings.rope_scaling, settings.rope_factor
     )
-    model, tokenizer = load_model(
-        str(checkpoint.path) if checkpoint else source, trust, step, dtype, rescaling
-    )
+    place = str(checkpoint.path) if checkpoint else source
+    model, tokenizer = load_model(place, trust, step, dtype, rescaling, settings.device_map)
     model.trims_last_layer = True  # only our models read this; it halves a two-layer one's work
     if tokenizer.init_kwargs.get(SPLIT_IN_PLAIN_TEXT) and not tokenizer.chat_template:
         tokenizer.split_special_tokens = True  # as `prepare` reads a text that spells out EOS

@@ -16,7 +16,7 @@ from pretrain.runs.rows import Row
 
 _ALWAYS_NAMED = {"samples", "seed", "gate_floor", "dtype", "batch_tokens"}
 _NAMED_APART = {"tasks", "lengths", "decoders", "chat", "corpus", *FILES}
-_UNNAMED = {"jobs", "every", "gpu"}
+_UNNAMED = {"jobs", "every", "gpu", "device_map"}
 
 
 class Evaluation(BaseModel):

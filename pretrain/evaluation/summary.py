@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pretrain.config.task_names import HARNESS, LOOKUP_TASKS, parse_task
-from pretrain.runs.evaluations import COST
+from pretrain.runs.evaluations import COST, total_cost
 from pretrain.runs.rows import Row
 
 from .intervals import Estimate, clustered_mean, mean, mean_by_document, metric_bounds, paired_gain
@@ -58,17 +58,6 @@ def summarise(samples: Iterable[Row]) -> Iterator[Row]:
                 pairs = [(by_index[n], greedy[n]) for n in both]
                 details["gain"] = gain_by_sample(task, pairs)._asdict()
         yield head | estimate._asdict() | counts | details | _stated_cost(rows)
-
-
-def total_cost(rows: Sequence[Row]) -> Row:
-    """A row with only the cost of all these. A figure that one of them lacks is left out."""
-    costs = [row.get(COST, {}) for row in rows]
-    total = {
-        name: (max if name == "memory_gb" else math.fsum)(cost[name] for cost in costs)
-        for name in next(iter(costs), ())
-        if all(name in cost for cost in costs)
-    }
-    return {COST: total} if total else {}
 
 
 def _stated_cost(rows: Sequence[Row]) -> Row:

@@ -1,6 +1,7 @@
 """`evaluations.jsonl`: the results of evaluating a run, which uploads and the report read."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from pretrain.config.evaluation import Sampling
@@ -46,6 +47,17 @@ def variant(result: Row) -> Variant:
         fields["decoder"] = "sampled"
     sampling = tuple((x, result[x]) for x in Sampling.model_fields if result.get(x) is not None)
     return Variant(**fields, sampling=sampling)
+
+
+def total_cost(rows: Sequence[Row]) -> Row:
+    """A row with only the cost of all these. A figure that one of them lacks is left out."""
+    costs = [row.get(COST, {}) for row in rows]
+    total = {
+        name: (max if name == "memory_gb" else math.fsum)(cost[name] for cost in costs)
+        for name in next(iter(costs), ())
+        if all(name in cost for cost in costs)
+    }
+    return {COST: total} if total else {}
 
 
 def without_cost(result: Row) -> Row:

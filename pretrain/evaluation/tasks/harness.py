@@ -18,12 +18,14 @@ from data_prep.errors import NO_ROOM, failed_write
 from pretrain.config.evaluation import LONGEST, EvaluationConfig
 from pretrain.decoding.batch import left_padded
 from pretrain.decoding.decoder import Decoder
+from pretrain.decoding.model_parts import input_device
 from pretrain.decoding.plain import special_tokens_only, with_sampling
 from pretrain.errors import UserError
 from pretrain.evaluation.intervals import Estimate, mean, metric_bounds
 from pretrain.evaluation.problems import ImpossibleError, plain_tokens
 from pretrain.runs.rows import Row
 
+from .likelihoods import is_one_chunk, score_continuations
 from .responses import Responses
 from .ruler_needles import NOISE
 
@@ -231,6 +233,8 @@ def _wrap(
     class Whole(HFLM):
         """lm-eval's model with no length limit, so no prompt is cut, and with our decoder."""
 
+        device = input_device(model)
+
         def _replay(self, requests: list[Any], **_: Any) -> list[Any]:
             if not replies:  # by the first call, the harness has made every task's requests
                 self._respond_to_all()
@@ -258,7 +262,11 @@ def _wrap(
             return getattr(HFLM, kind)(self, requests, disable_tqdm=True)
 
         def _loglikelihood_tokens(self, requests: Any, **options: Any) -> Any:
-            return super()._loglikelihood_tokens(requests, **options | {"disable_tqdm": True})
+            texts = [((x + y)[-self.max_length - 1 :], len(y)) for _, x, y in requests]
+            # The harness's own way holds every token's logits, but gives its scores to the bit.
+            if all(is_one_chunk(model, len(tokens)) for tokens, _ in texts):
+                return super()._loglikelihood_tokens(requests, **options | {"disable_tqdm": True})
+            return score_continuations(model, texts)
 
         def _model_call(self, inputs: Any, *others: Any, **options: Any) -> Any:
             left_padded(model, inputs.tolist())  # refuses what a table of positions cannot hold

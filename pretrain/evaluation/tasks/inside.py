@@ -3,16 +3,18 @@
 import bisect
 import re
 from collections import defaultdict
+from contextlib import ExitStack
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device
 from torch import Tensor
 
-from decay_attention import attention
 from pretrain.decoding.attention_rows import visit_attention
-from pretrain.decoding.model_parts import watching_attention
 from pretrain.decoding.prompts import pieces
 from pretrain.model.counters import LANDMARK_EXPOSURE
+
+from .pairs import Call, watching_calls
 
 _ROWS = 32  # queries looked at, evenly spaced and ending with the last; a map has as many columns
 _SHOWN = 150  # tokens on each side of the needle, and twice as many at the end
@@ -34,11 +36,11 @@ def look_inside(
             columns = layer.mean(0).tensor_split(len(rows), dim=1)
             found["maps"].append(_rounded(torch.stack([x.sum(1) for x in columns], 1)))
 
-    def gates(encoding: Any, q: Tensor, k: Tensor, options: dict[str, Any]) -> None:
-        rate, exposure, clock = options["rate"], options["exposure"], options["clock"]
-        if rate is None:
+    def gates(call: Call) -> None:
+        if call.stats is None:  # the layer has no decay
             return
-        if (gate := encoding.query_gate(rate)) is not None:
+        rate, exposure, clock = (call.arguments[x] for x in ("rate", "exposure", "clock"))
+        if (gate := _query_gate(call.encoding, rate)) is not None:
             found["gate"].append(gate[0].mean(1).tolist())
             found["off"].append((rate[0] == 0).float().mean(1).tolist())
             by_token["gate"].append(gate[0].mean(0))
@@ -46,27 +48,35 @@ def look_inside(
         if exposure is not None:
             found["landmarks"].append((exposure[0] < LANDMARK_EXPOSURE).float().mean(1).tolist())
             by_token["landmark"].append(1 - exposure[0].mean(0))
-        tolerance = model.config.attention_tolerance
-        _, stats = attention(q, k, k, **options, tolerance=tolerance, return_stats=True)
         clock = torch.ones_like(rate).double().cumsum(-1) if clock is None else clock
-        reach = torch.arange(1, count + 1, device=q.device) - torch.searchsorted(
-            clock, clock - stats.reach
+        reach = torch.arange(1, count + 1, device=rate.device) - torch.searchsorted(
+            clock, clock - call.stats.reach
         )
-        reach = reach.clamp(max=options["window"] or count)
+        reach = reach.clamp(max=call.arguments.get("window") or count)
         found["reach"].append(reach[0].float().median(1).values.tolist())
-        found["pairs"].append((stats.pairs[0] / (count * (count + 1) / 2)).tolist())
+        found["pairs"].append((call.computed[0] / call.causal[0]).tolist())
         by_token["reach"].append(reach[0].float().median(0).values)
 
-    with watching_attention(model, gates):
+    with watching_calls(model, gates):
         visit_attention(model, tokens, rows, weights)
     result: dict[str, Any] = {"score": torch.tensor(found["entropy"]).mean().item(), **found}
     if pictures and by_token:
         around = range(max(0, place.start - _SHOWN), place.stop + _SHOWN) if place else range(0)
         shown = sorted({*around, *range(max(0, count - 2 * _SHOWN), count)} & set(range(count)))
-        means = {name: torch.stack(layers).mean(0)[shown] for name, layers in by_token.items()}
+        means = {
+            name: torch.stack([x[shown].cpu() for x in layers]).mean(0)
+            for name, layers in by_token.items()
+        }
         result["tokens"] = {name: _rounded(values) for name, values in means.items()}
         result["tokens"] |= {"place": shown, "text": pieces(tokenizer, [tokens[n] for n in shown])}
     return result
+
+
+def _query_gate(encoding: Any, rate: Tensor) -> Tensor | None:
+    with ExitStack() as stack:
+        for module in encoding.modules():  # a device map may have offloaded their parameters again
+            stack.enter_context(align_module_device(module))
+        return encoding.query_gate(rate)
 
 
 def _find(tokenizer: Any, tokens: list[int], needle: str) -> range:

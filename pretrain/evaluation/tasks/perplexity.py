@@ -1,7 +1,5 @@
 """The loss on the same last tokens of long documents, given more and more of what comes before."""
 
-import functools
-import inspect
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -9,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pretrain.decoding.batch import left_padded
-from pretrain.decoding.patching import replaced
 from pretrain.evaluation.problems import plain_tokens
 
 from .corpus import Source, documents
+from .likelihoods import score_targets
 
-_CHUNK_LOGITS = 1 << 25
 _MOST_TARGETS = 2048
 
 
@@ -79,36 +75,6 @@ def run_passages(
     ]
 
 
-@torch.no_grad()
 def token_losses(model: Any, rows: list[list[int]]) -> Tensor:
-    """Each token's loss, as [rows, tokens − 1], with one chunk of logits in memory at a time.
-
-    The model's own forward pass makes each chunk, since some scale or cap their logits, but its
-    layers run only once.
-    """
-    ids = left_padded(model, rows)[0]
-    if "logits_to_keep" not in inspect.signature(model.forward).parameters:
-        return _losses(model(input_ids=ids, use_cache=False).logits[:, :-1], ids[:, 1:])
-    layers = model.base_model.forward
-    kept: list[Any] = []
-
-    @functools.wraps(layers)
-    def once(*arguments: Any, **options: Any) -> Any:
-        if not kept:
-            kept.append(layers(*arguments, **options))
-        return kept[0]
-
-    size = max(1, _CHUNK_LOGITS // (len(rows) * len(model.get_input_embeddings().weight)))
-    with replaced(model.base_model, "forward", once):
-        parts = [
-            _losses(
-                model(input_ids=ids, use_cache=False, logits_to_keep=places).logits,
-                ids[:, places + 1],
-            )
-            for places in torch.arange(ids.shape[1] - 1, device=ids.device).split(size)
-        ]
-    return torch.cat(parts, 1)
-
-
-def _losses(logits: Tensor, targets: Tensor) -> Tensor:
-    return -logits.float().log_softmax(-1).gather(-1, targets[..., None])[..., 0].double().cpu()
+    """Each token's loss, as [rows, tokens − 1]."""
+    return -score_targets(model, [x[:-1] for x in rows], [x[1:] for x in rows])[0].double()

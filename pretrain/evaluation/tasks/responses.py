@@ -5,12 +5,12 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pretrain.evaluation.costs import Meter
 from pretrain.evaluation.progress import begin_batch, progress_bar
 from pretrain.evaluation.store import Store
-from pretrain.evaluation.summary import total_cost
-from pretrain.runs.evaluations import COST
+from pretrain.runs.evaluations import COST, total_cost
 from pretrain.runs.rows import Row
+
+from .costs import Meter
 
 
 class Responses:

@@ -13,7 +13,7 @@ from scipy import stats
 
 from data_prep.builtin import facts
 from pretrain.cli.main import main
-from pretrain.decoding import PCD
+from pretrain.decoding import PCD, prefill
 from pretrain.evaluation.tasks import perplexity
 from pretrain.evaluation.tasks.corpus import documents, held_out
 from pretrain.evaluation.tasks.inside import look_inside
@@ -36,7 +36,8 @@ def ids(text):
 def test_perplexity_is_of_the_same_targets_at_every_length(
     saved, texts, tmp_path, monkeypatch, kind
 ):
-    monkeypatch.setattr(perplexity, "_CHUNK_LOGITS", 20_000)
+    monkeypatch.setattr(prefill, "CHUNK_LOGITS", 20_000)
+    monkeypatch.setattr(prefill, "CHUNK_TOKENS", 200)
     changes = {"max_position_embeddings": 64}
     options = ["--task=perplexity", "--lengths=32,300", "--samples=3", f"--corpus={texts}"]
     results, samples = run(saved(kind, **changes), tmp_path, *options)
@@ -221,6 +222,7 @@ def test_no_tensor_is_quadratic_in_the_length(kind):
         ("llama", "--task=kv --lengths=1k --top-k=5", "give a temperature above 0"),
         ("llama", "--task=kv --lengths=1k --temperature=1 --top-p=2", "--top-p is '2'"),
         ("llama", "--task=salience --lengths=1k --temperature=1", "no task generates text"),
+        ("llama", "--task=kv --lengths=1k --device-map=cpu", "cannot read the device map 'cpu'"),
         ("gpt2", "--task=kv --lengths=2k", "has 1,024 positions"),
     ],
 )

@@ -88,6 +88,7 @@ def test_a_report_never_mixes_doubtful_scores_with_new_ones():
 def test_an_older_folder_is_reported_as_it_is():
     assert main(["report", "of-plain"]) == 0
     assert "lm-eval:choice/acc" in Path("report.html").read_text()
+    assert ">Costs<" not in Path("report.html").read_text()
     assert contents("of-plain/version-1") == {}
 
 
@@ -95,7 +96,9 @@ def test_version_3_goes_on_and_is_reported():
     before = list(read_rows(Path("third/results.jsonl")))
     (needle, perplexity), _ = run("plain", "third", *NEEDLE)
     assert (needle["samples"], perplexity["samples"], perplexity["documents"]) == (3, 5, 2)
-    estimate = load_groups([Path("third")])[0].estimate(Key("perplexity", 32))
+    (group,), key = load_groups([Path("third")]), Key("perplexity", 32)
+    estimate = group.estimate(key)
+    assert group.cost(key) == {"seconds": None, "memory_gb": None, "pairs": None}
     for name in ("score", "low", "high"):
         assert estimate[name] == pytest.approx(before[1][name])
 

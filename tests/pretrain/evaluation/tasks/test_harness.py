@@ -1,22 +1,26 @@
 """lm-eval's tasks, on local data, against lm-eval itself."""
 
+import ast
+import itertools
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import lm_eval.tasks
 import nltk
 import pytest
+import torch
 from lm_eval.models.huggingface import HFLM
 from scipy import stats
 
-from pretrain.decoding import PCD
+from pretrain.decoding import PCD, prefill
 from pretrain.evaluation import progress
 from pretrain.evaluation.store import read_settings
-from pretrain.evaluation.tasks import harness
+from pretrain.evaluation.tasks import costs, harness
 from pretrain.report.history import Key
 from pretrain.report.runs import Group, load_groups
-from pretrain.runs.evaluations import basis_of
+from pretrain.runs.evaluations import basis_of, without_cost
 from pretrain.runs.rows import read_rows, replace_rows
 from tests.pretrain.decoding.tiny import build, byte_tokenizer
 from tests.pretrain.evaluation.test_evaluate import ids, run
@@ -148,6 +152,44 @@ def test_a_group_scores_as_the_stock_harness_does_by_default(
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("kind", ["alibi", "llama"])
+def test_a_long_input_goes_in_chunks_and_scores_the_same_from_the_disk(
+    saved, task, tmp_path, monkeypatch, kind
+):
+    """Against the harness's own sums, which an input of one chunk gets."""
+    text = "The key is 47. " + "filler " * 40
+    choosing = CHOOSING | {"doc_to_choice": ["a", "b", "maybe"], "num_fewshot": 0}
+    rolling = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "q"}
+    _, include = task([{"q": text, "label": 0}], choosing)
+    mine = json.loads((tmp_path / "mine.yaml").read_text())
+    data = {name: mine[name] for name in mine.keys() - choosing.keys()}
+    for name, settings in {"text": rolling, "say": GENERATING}.items():
+        (tmp_path / f"{name}.yaml").write_text(json.dumps(data | settings | {"task": name}))
+    model = saved(kind)
+    line = ["--task=lm-eval:mine,lm-eval:text,lm-eval:say", include, "--lengths=200"]
+    _, expected = run(model, tmp_path / "whole", *line)
+    monkeypatch.setattr(prefill, "CHUNK_TOKENS", 64)
+    monkeypatch.setattr(prefill, "CHUNK_LOGITS", 16 * 257)
+    shapes = []
+
+    def see(module, _, output):
+        if isinstance(module, torch.nn.Linear):
+            shapes.append(output.shape[1:])
+
+    with torch.nn.modules.module.register_module_forward_hook(see):
+        _, samples = run(model, tmp_path / "out", *line, "--device-map=cpu=1KB")
+    assert max(n for n, _ in shapes) == 64
+    assert max(n for n, width in shapes if width == 257) == 16
+    for ours, theirs in zip(samples[::2], expected[::2], strict=True):
+        if ours["subtask"] == "say":
+            assert ours["output"] == theirs["output"]
+        else:
+            found, wanted = (
+                list(map(ast.literal_eval, x["output"].split("\n"))) for x in (ours, theirs)
+            )
+            torch.testing.assert_close(found, wanted, rtol=1e-5, atol=0)
+
+
 def test_examples_of_the_old_seed_are_drawn_again_and_never_mixed(
     saved, task, tmp_path, monkeypatch
 ):
@@ -163,13 +205,14 @@ def test_examples_of_the_old_seed_are_drawn_again_and_never_mixed(
     assert [x["prompt"] for x in samples[:-1]] != [x["prompt"] for x in old_samples[:-1]]
     assert (new["fewshot_seed"], basis_of(new) == basis_of(old)) == (1234, False)
     seeds = Group("", [x.runs[0] for x in load_groups([out / "version-2", out])])
-    assert seeds.rows(Key(new["task"], None)) == [new]
+    assert list(map(without_cost, seeds.rows(Key(new["task"], None)))) == [new]
 
 
 def test_a_stop_loses_no_document_and_parts_share_a_task(saved, task, tmp_path, monkeypatch):
     options = task([{"q": f"{n}?", "a": ""} for n in range(7)], GENERATING | {"repeats": 2})
     model, options = saved("llama"), [*options, "--temperature=1"]
     expected = run(model, tmp_path / "whole", *options)
+    monkeypatch.setattr(costs, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
     asked, generate = [], HFLM.generate_until
 
     def counted(self, requests, **others):
@@ -184,6 +227,7 @@ def test_a_stop_loses_no_document_and_parts_share_a_task(saved, task, tmp_path, 
         run(model, tmp_path / "out", *options, status=75)
     assert run(model, tmp_path / "out", *options) == expected
     assert sorted(asked) == [f"{n}?" for n in range(7)]
+    assert next(read_rows(tmp_path / "out/results.jsonl"))["cost"]["seconds"] == 7  # one each
     assert not list(tmp_path.glob("out/responses-*"))
 
 

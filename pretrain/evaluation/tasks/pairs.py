@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from decay_attention import Stats
 from pretrain.decoding.model_parts import encodings
 from pretrain.decoding.patching import replaced
 
@@ -19,7 +20,7 @@ class Call(NamedTuple):
     arguments: dict[str, Any]  # of `attention` or `decoding_step`
     computed: Tensor  # [batch, heads]: pairs, with those that only fill a tile
     causal: Tensor  # [batch]: each head's pairs under dense attention, without padding
-    reach: Tensor | None = None  # as in `Stats`, if the call gave those
+    stats: Stats | None  # if it pruned for several queries at once
 
 
 @contextmanager
@@ -33,7 +34,8 @@ def watching_calls(model: Any, see: Callable[[Call], None]) -> Iterator[None]:
     def watched(attend: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         if k is v:  # the length scale is counting keys
             return attend(q, k, v, **options)
-        keys, reach = layer["positions"][:, -q.shape[2] :] + 1, None
+        keys, stats = layer["positions"][:, -q.shape[2] :] + 1, None
+        wants_stats = options.pop("return_stats", False)  # a watcher within this block does
         # Neither of these prunes, and each would take another kernel if asked for its statistics.
         is_dense = options.get("rate") is None or (q.shape[2] == 1 and q.is_cpu)
         if "bounds" in options:
@@ -45,10 +47,10 @@ def watching_calls(model: Any, see: Callable[[Call], None]) -> Iterator[None]:
             computed = seen.sum(1, keepdim=True).expand(q.shape[:2])
         else:
             result, stats = attend(q, k, v, **options, return_stats=True)
-            computed, reach = stats.pairs, stats.reach
+            computed = stats.pairs
         arguments = {"q": q, "k": k, "v": v, **options}
-        see(Call(layer["encoding"], arguments, computed, keys.sum(1).expand(len(q)), reach))
-        return result
+        see(Call(layer["encoding"], arguments, computed, keys.sum(1).expand(len(q)), stats))
+        return (result, stats) if wants_stats else result
 
     # An export that runs its own code has its own copy of the model's file.
     layers = (x for name, x in model.named_modules() if name.endswith(".self_attn"))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pretrain.decoding.batch import left_padded
+from pretrain.decoding.prefill import chunked_logits
 from pretrain.runs.rows import Row
 
 from .pairs import Call, watching_calls
@@ -32,8 +33,7 @@ class Meter:
         It counts from the model's first call, and so leaves out the making of prompts.
         """
         if not self._cell:  # or the first cell would pay for lazy imports and for reading weights
-            with torch.no_grad():
-                self._model(input_ids=left_padded(self._model, [[0, 0]])[0])
+            list(chunked_logits(self._model, *left_padded(self._model, [[0, 0]])))
         if cell != self._cell:
             _release_freed_memory()
         self._cell, self._began, self._pairs = cell, None, []
