@@ -1,5 +1,6 @@
-"""Turn running out of memory into one message."""
+"""Give freed memory back, and turn running out of it into one message."""
 
+import ctypes
 import re
 import traceback
 from collections.abc import Iterator
@@ -16,6 +17,12 @@ _NO_MEMORY = re.compile(
     re.IGNORECASE,
 )
 _ASKED = re.compile(r"tried to allocate ([\d.]+) ?(bytes|[KMGT]iB)", re.IGNORECASE)
+
+
+def release_freed_memory() -> None:
+    """Return the heap's free pages to the system. Only glibc keeps them, and has this call."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from torch import Tensor
 from pretrain.checkpoint.finding import find_checkpoint
 from pretrain.checkpoint.format import Checkpoint
 from pretrain.config.run import flattened
+from pretrain.decoding.memory import release_freed_memory
 from pretrain.errors import UserError
 from pretrain.hf.rescaling import Rescaling
 from pretrain.hf.weight_files import WeightFiles
@@ -43,8 +44,7 @@ def read_mean(checkpoints: Sequence[Checkpoint], name: str) -> Tensor:
     if len(checkpoints) == 1:
         return checkpoints[0].read(name)
     total = torch.zeros(checkpoints[0].shape(name), dtype=torch.float64)
-    for checkpoint in checkpoints:
-        _add(total, checkpoint.read(name))
+    _add(total, checkpoints, name)
     return total.div_(len(checkpoints)).float()
 
 
@@ -62,8 +62,7 @@ def _is_mean(files: WeightFiles, checkpoints: Sequence[Checkpoint], name: str) -
     """Whether the written weight is the checkpoints' mean, but for its rounding."""
     steps = len(checkpoints)
     distances = files.read(name).double().mul_(-steps)
-    for checkpoint in checkpoints:
-        _add(distances, checkpoint.read(name))
+    _add(distances, checkpoints, name)
     written = files.read(name)
     dtype = torch.finfo(written.dtype)
     least = max(_FLOAT64_NOISE, dtype.smallest_normal * dtype.eps)
@@ -94,9 +93,12 @@ def _check_alike(older: Checkpoint, newest: Checkpoint, rescaling: Rescaling) ->
         )
 
 
-def _add(total: Tensor, values: Tensor) -> None:
-    for part, addend in _chunks(total, values):
-        part += addend
+def _add(total: Tensor, checkpoints: Sequence[Checkpoint], name: str) -> None:
+    for checkpoint in checkpoints:
+        for part, addend in _chunks(total, checkpoint.read(name)):
+            part += addend
+        del addend
+        release_freed_memory()  # or each step's tensor may leave a hole of its own in the heap
 
 
 def _chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:

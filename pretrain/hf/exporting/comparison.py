@@ -1,8 +1,8 @@
 """Check an export on disk against the logits that the trainer stored in its checkpoint."""
 
 import json
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,8 +31,17 @@ class Comparison(NamedTuple):
     limit: float
 
 
+@contextmanager
+def exported_model(folder: Path, config: dict[str, Any]) -> Iterator[StreamedModel]:
+    """The export's model without its weights. It runs the code in `folder`, if that has any."""
+    with imported_sources(folder) if "auto_map" in config else nullcontext(transformers) as code:
+        model_class = getattr(code, config["architectures"][0])
+        yield StreamedModel(model_class, model_class.config_class.from_dict(config))
+
+
 def compare_with_trainer(
     folder: Path,
+    model: StreamedModel,
     checkpoint: Checkpoint,
     lossless: bool,
     read: Callable[[str], Tensor] | None = None,
@@ -40,7 +49,6 @@ def compare_with_trainer(
 ) -> Comparison:
     """Compare an export's logits with the trainer's, and raise `UserError` past the limit.
 
-    It runs the code in `folder`, if that has any.
     `lossless` tells that the export's dtype has rounded no weight. `read` gives weights to run in
     place of the folder's. `generate` also tries its tokenizer, its cache and its generation config.
     """
@@ -49,36 +57,30 @@ def compare_with_trainer(
     probe = _unscaled_part(probe, checkpoint.architecture, config)
     dtypes = (checkpoint.settings["train"]["dtype"], "float32" if lossless else config["dtype"])
     coarsest = max((getattr(torch, x) for x in dtypes), key=lambda dtype: torch.finfo(dtype).eps)
-    with ExitStack() as stack:
-        code = (
-            stack.enter_context(imported_sources(folder)) if "auto_map" in config else transformers
-        )
-        model_class = getattr(code, config["architectures"][0])
-        model = StreamedModel(model_class, model_class.config_class.from_dict(config))
-        stored = {name: x.shape for name, x in weights.tensors.items()}
-        if mismatch := shape_mismatch(stored, model.shapes()):
-            raise _differs(checkpoint, mismatch)
-        exact, rounded = model.logits(
-            read or weights.read, probe.tokens, probe.ids, (torch.float32, coarsest)
-        )
+    stored = {name: x.shape for name, x in weights.tensors.items()}
+    if mismatch := shape_mismatch(stored, model.shapes()):
+        raise _differs(checkpoint, mismatch)
+    exact, rounded = model.logits(
+        read or weights.read, probe.tokens, probe.ids, (torch.float32, coarsest)
+    )
 
-        # How far rounding moves the logits depends on the model, so it is measured on this one.
-        noise = relative_error(rounded, exact)
-        if not noise < 1:
-            raise UserError(
-                f"{checkpoint.path} gives no usable logits in {config['dtype']}, so nothing was "
-                "written; give `pretrain export` a wider --dtype, or an earlier --step"
-            )
-        pruning = 10 * checkpoint.settings["attention"]["tolerance"]  # a stock model prunes nothing
-        limit = max(FLOAT32_LIMIT, pruning, _ROUNDING_MARGIN * noise)
-        error = relative_error(exact, probe.logits)
-        if not error <= limit:
-            cause = f"its logits are off by {error:.1e}, over the limit {limit:.1e}"
-            raise _differs(checkpoint, cause)
-        if generate:
-            trial = GenerationTrial(folder, model, read or weights.read, probe, exact)
-            if failure := trial.failure(limit):
-                raise _differs(checkpoint, failure)
+    # How far rounding moves the logits depends on the model, so it is measured on this one.
+    noise = relative_error(rounded, exact)
+    if not noise < 1:
+        raise UserError(
+            f"{checkpoint.path} gives no usable logits in {config['dtype']}, so nothing was "
+            "written; give `pretrain export` a wider --dtype, or an earlier --step"
+        )
+    pruning = 10 * checkpoint.settings["attention"]["tolerance"]  # a stock model prunes nothing
+    limit = max(FLOAT32_LIMIT, pruning, _ROUNDING_MARGIN * noise)
+    error = relative_error(exact, probe.logits)
+    if not error <= limit:
+        cause = f"its logits are off by {error:.1e}, over the limit {limit:.1e}"
+        raise _differs(checkpoint, cause)
+    if generate:
+        trial = GenerationTrial(folder, model, read or weights.read, probe, exact)
+        if failure := trial.failure(limit):
+            raise _differs(checkpoint, failure)
     return Comparison(error, limit)
 
 

@@ -15,6 +15,7 @@ from pretrain.checkpoint.format import Checkpoint
 from pretrain.checkpoint.manifest import TOKENIZER, USER_FILES
 from pretrain.checkpoint.paths import checkpoint_path
 from pretrain.checkpoint.writing import copy_tokenizer
+from pretrain.decoding.memory import release_freed_memory
 from pretrain.errors import UserError
 from pretrain.hf.new_folder import check_vacant, new_folder
 from pretrain.hf.origin import GENERATION_CONFIG, ORIGIN, Origin
@@ -24,7 +25,7 @@ from pretrain.model.architecture import Architecture
 
 from .averaging import check_mean, find_steps, read_mean
 from .bundle import write_sources
-from .comparison import Comparison, compare_with_trainer
+from .comparison import Comparison, compare_with_trainer, exported_model
 from .config import own_config, stock_config
 from .model_card import model_card
 from .tokenizer import generation_config, has_qwen_tokenizer, token_ids, tokenizer_config
@@ -103,12 +104,16 @@ def _check(
 
     An average has no stored logits: its code is held to each step, and its weights to theirs.
     """
-    if len(checkpoints) == 1:
-        return compare_with_trainer(folder, checkpoints[0], lossless)
-    comparisons = [
-        compare_with_trainer(folder, x, lossless, partial(_read, [x], config), x is checkpoints[-1])
-        for x in checkpoints
-    ]
+    stored = json.loads((folder / "config.json").read_bytes())
+    with exported_model(folder, stored) as model:  # once: imported code is never freed
+        compare = partial(compare_with_trainer, folder, model)
+        if len(checkpoints) == 1:
+            return compare(checkpoints[0], lossless)
+        comparisons = []
+        for checkpoint in checkpoints:
+            read = partial(_read, [checkpoint], config)
+            comparisons.append(compare(checkpoint, lossless, read, checkpoint is checkpoints[-1]))
+            release_freed_memory()
     check_mean(folder, checkpoints)
     return max(comparisons, key=lambda x: x.error / x.limit)
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from pretrain.checkpoint.manifest import MANIFEST, write_manifest
 from pretrain.checkpoint.paths import checkpoint_path
 from pretrain.cli.main import main
 from pretrain.errors import UserError
-from pretrain.hf.exporting import averaging
+from pretrain.hf.exporting import averaging, comparison
+from pretrain.hf.exporting.bundle import imported_sources
 from pretrain.hf.exporting.export import export
 from pretrain.hf.loading import load_model
 from pretrain.hf.rescaling import Rescaling
@@ -57,6 +59,12 @@ def test_an_average_is_the_mean_of_single_exports(run, tmp_path, capsys):
     for source, expected in ((tmp_path / "mean", found), (run, singles[-1])):
         norm = load_model(str(source))[0].model.norm.weight.cpu()
         assert torch.equal(norm, expected["model.norm.weight"])
+
+
+def test_the_exports_code_is_imported_once_for_all_steps(run, tmp_path):
+    with mock.patch.object(comparison, "imported_sources", wraps=imported_sources) as imports:
+        export(run, tmp_path / "mean", step=STEPS)
+    assert imports.call_count == 1
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
