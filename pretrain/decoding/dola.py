@@ -51,6 +51,8 @@ class DoLaLow(Decoder):
     def patches(self, model: Any) -> AbstractContextManager[None]:
         layers, head = decoder_layers(model), model.get_output_embeddings()
         tied = head.weight is model.get_input_embeddings().weight
+        if head.weight.is_meta:  # offloading parts the two
+            tied = model.config.tie_word_embeddings
 
         def contrasted(forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
             states: list[Tensor] = []

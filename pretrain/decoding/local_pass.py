@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor
 
 from pretrain.errors import UserError
@@ -80,7 +81,7 @@ class _Patches(ExitStack):
 
     def by_row(self, local: Tensor, standard: Tensor) -> Tensor:
         """Pick `local` in the local rows, else `standard`. Both are [..., batch, any, any]."""
-        return torch.where(self.local.to(standard.device), local, standard)
+        return torch.where(self.local.to(standard.device), local.to(standard.device), standard)
 
     def rotary(self, module: Any, names: list[str]) -> None:
         """Run transformers' rotary module again, so that its layout and its scale are its own."""
@@ -94,6 +95,7 @@ class _Patches(ExitStack):
             return self.by_row(local, standard)
 
         def hook(_: Any, args: Any, kwargs: Any, standard: Any) -> Any:
+            args, kwargs = send_to_device((args, kwargs), getattr(module, names[0]).device)
             with ExitStack() as stack:
                 for name in names:
                     stack.enter_context(replaced(module, name, self.faster(getattr(module, name))))
@@ -141,6 +143,10 @@ class _Patches(ExitStack):
             self.enter_context(replaced(rope, "frequencies", patched))
         for gate in gates if not ropes else ():
             raised = max(gate.floor, self.locality.gate_floor)
-            floor = torch.where(self.local, raised, gate.floor).to(gate.gate.weight.device)
-            self.enter_context(replaced(gate, "floor", floor))
+            self.enter_context(replaced(gate, "floor", torch.where(self.local, raised, gate.floor)))
+            self.enter_context(gate.register_forward_pre_hook(_move_floor))
         self.enter_context(encoding.register_forward_hook(hook))
+
+
+def _move_floor(gate: Any, args: Any) -> None:
+    gate.floor = gate.floor.to(args[0].device)  # not its weights', which may be offloaded

@@ -20,7 +20,6 @@ from .patching import cache_in, replaced
 CHUNK_TOKENS = 4096  # of all rows together. Fewer save little memory, and cost time
 CHUNK_LOGITS = 1 << 25
 _PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids")
-_KEYS_ONLY = (DynamicLayer, DynamicSlidingWindowLayer)  # with no recurrent state
 
 Inputs = dict[str, Any]
 
@@ -38,6 +37,7 @@ def chunked_logits(
     inputs = plain_inputs(model, ids, mask, last or ids.shape[1])
     size = max(1, CHUNK_LOGITS // (len(ids) * len(model.get_input_embeddings().weight)))
     for chunk, wanted in _chunks(model, inputs):
+        wanted = min(wanted, last or wanted)  # not every model takes logits_to_keep
         forward = _layers_once(model, chunk)
         is_sliced = wanted > size and "logits_to_keep" in chunk and _layers(model) is not model
         # Not tensors of places, which a device map would move away from the last layer's output.
@@ -125,12 +125,21 @@ def _is_plain(model: Any, inputs: Inputs) -> bool:
 
 def _goes_on_from_cache(model: Any) -> bool:
     """Whether the model is known to take many tokens at once after those in its cache."""
-    return bool(encodings(model)) or (
+    if encodings(model):
+        return True
+    if not (
         type(model).__module__.startswith("transformers.")
         and _takes(model, "logits_to_keep")
+        and (_takes(model, "cache") or _takes(model, "past_key_values"))
         and model._supports_default_dynamic_cache()
-        and all(type(x) in _KEYS_ONLY for x in DynamicCache(config=model.config).layers)
-    )
+        and all(getattr(x, "is_causal", True) for x in _layers(model).modules())
+    ):
+        return False
+    # No recurrent state; and no window from a stray key, which the cache obeys and the model not.
+    known = inspect.signature(type(model.config.get_text_config())).parameters
+    has_windows = known.keys() & {"sliding_window", "attention_chunk_size"}
+    kinds = (DynamicLayer, DynamicSlidingWindowLayer) if has_windows else (DynamicLayer,)
+    return all(type(x) in kinds for x in DynamicCache(config=model.config).layers)
 
 
 def _takes(model: Any, name: str) -> bool:

@@ -83,7 +83,9 @@ def load_model(
             raise UserError(f"cannot load {source}: {error}") from None
         except (OSError, ValueError, SafetensorError) as error:
             cause = str(error).strip().partition("\n")[0]
-            raise UserError(f"cannot load {source} ({cause}); {_ADVICE}") from None
+            # transformers 4 cannot leave a whole model on the disk.
+            advice = "raise the limits of --device-map" if "device disk" in cause else _ADVICE
+            raise UserError(f"cannot load {source} ({cause}); {advice}") from None
         if device_map is None:
             model.to("cuda" if torch.cuda.is_available() else "cpu")
         else:  # weights on the disk are read for as long as the model lives

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from accelerate.utils import has_offloaded_params
+
 from pretrain.errors import UserError
 
 
@@ -15,8 +17,13 @@ def load_whole(model_class: Any, folder: str, name: str, **options: Any) -> Any:
     )
     misshapen = {x if isinstance(x, str) else x[0] for x in report["mismatched_keys"]}
     absent = set(report["missing_keys"])
-    if "device_map" not in options:  # which leaves offloaded weights on the meta device
-        absent |= {key for key, x in model.named_parameters() if x.is_meta}
+    for key, x in model.named_parameters():
+        if x.is_meta and key not in absent | misshapen:
+            owner, _, own_name = key.rpartition(".")
+            if not has_offloaded_params(module := model.get_submodule(owner)):
+                absent.add(key)
+            elif module._hf_hook.weights_map[own_name].shape != x.shape:  # transformers skips these
+                misshapen.add(key)
     if not (unfilled := sorted(absent | misshapen)):
         return model
     first, others = unfilled[0], len(unfilled) - 1

@@ -72,6 +72,24 @@ def _is_filled(part: nn.Module | Tensor) -> bool:
     return getattr(part, "_is_hf_initialized", False)
 
 
+def _keep_loaded(*parts: nn.Module | None) -> None:
+    """End accelerate's offloading of these small parts, and give them their float32 weights.
+
+    It loads a module's weights only while that module is called, and a part may read them anyway.
+    """
+    for module in (x for part in parts if part is not None for x in part.modules()):
+        hook: Any = getattr(module, "_hf_hook", None)
+        if getattr(hook, "offload", False):
+            stored = hook.weights_map
+            for name, absent in list(module.named_parameters(recurse=False)):
+                entry = getattr(stored.dataset, "index", {}).get(stored.prefix + name, {})
+                if "safetensors_file" in entry:  # transformers 4 gives it the model's dtype
+                    entry["dtype"] = "float32"
+                value = stored[name].to(hook.execution_device, torch.float32)
+                setattr(module, name, nn.Parameter(value, absent.requires_grad))
+            hook.offload = False
+
+
 class DecayAttention(nn.Module):
     def __init__(self, config: DecayConfig, layer: int) -> None:
         super().__init__()
@@ -123,6 +141,8 @@ class DecayAttention(nn.Module):
 
         With `last`, the output is of that many tokens at the end. The cache gets them all.
         """
+        if hasattr(self, "_hf_hook"):  # under a device map
+            _keep_loaded(self.encoding, self.local_mixing)
         q, k, v = (
             projection(x).unflatten(-1, (-1, self.config.head_dim)).transpose(1, 2)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
@@ -320,7 +340,11 @@ class DecayModel(DecayPreTrainedModel):
                         "tuning's; call gradient_checkpointing_disable()"
                     )
                 cache = None
-        info = token_info(x, attention_mask, position_ids, cache)
+        # A device map may put the embedding on another device than the inputs.
+        mask, positions = (
+            y.to(x.device) if isinstance(y, Tensor) else y for y in (attention_mask, position_ids)
+        )
+        info = token_info(x, mask, positions, cache)
 
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states

@@ -6,6 +6,7 @@ import torch
 from pretrain.cli.main import main
 from pretrain.decoding import PCD
 from pretrain.decoding.by_name import DECODERS
+from pretrain.decoding.decoder import Decoder
 from pretrain.hf.loading import load_model
 from tests.data_prep.corpora import digit_triples, save_tokenizer
 from tests.pretrain.decoding.tiny import build, byte_tokenizer, steps
@@ -44,6 +45,19 @@ def test_every_decoder_streams_what_it_returns(model, capsys, decoder):
     text = json.loads(capsys.readouterr().out)["text"]
     assert main(line) == 0
     assert capsys.readouterr().out == text + "\n"
+
+
+def test_weights_may_stay_on_the_disk(model, capsys):
+    assert main([*model[1], "--prompt=ring", "--json", "--device-map", "cpu=140kB"]) == 0
+    found = json.loads(capsys.readouterr().out)["token_ids"]
+    assert [found] == steps(Decoder(), model[0], [list(b"ring")])[0]
+
+
+def test_running_out_of_memory_is_one_message(model, capsys, monkeypatch):
+    monkeypatch.setattr(type(model[0].model), "forward", lambda *_, **__: torch.empty(2**58))
+    assert main([*model[1], "--prompt=ring"]) == 2
+    error = capsys.readouterr().err
+    assert "ran out of memory while generating" in error and "Traceback" not in error
 
 
 def first_tokens(model, capsys, line):

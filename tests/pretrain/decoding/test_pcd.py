@@ -272,8 +272,11 @@ def test_under_transformers_4():
         Path(__file__),
         *(Path(__file__).with_name(f"test_{x}.py") for x in ("baselines", "prefill")),
     ]
-    files.append(ROOT / "tests/pretrain/hf/modeling/test_model.py")
-    chosen = ["-q", "-p", "no:cacheprovider", "-p", "pytest_timeout", "-k", "not transformers_4"]
+    files += [
+        ROOT / "tests/pretrain/hf" / x for x in ("modeling/test_model.py", "test_device_map.py")
+    ]
+    chosen = ["-q", "-p", "no:cacheprovider", "-p", "pytest_timeout"]
+    chosen += ["-k", "not transformers_4 and (stock or not on_one_device)"]
     path = os.pathsep.join([str(older), str(ROOT / "kernels")])
     result = subprocess.run(
         [sys.executable, "-c", script, *files, *chosen],

@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 
 from pretrain.decoding import continuation_logits, decoder_named, prefill
 from pretrain.decoding.memory import memory_guard
@@ -23,6 +24,10 @@ MODELS = {
     "gape": ("rope+gape", {"length_scale": "reach", "trained_length": 12}),
     "fox": ("fox+qdecay", {"layer_windows": [8, 0], "local_mixing": "conv", "sinks": True}),
 }
+WHOLE = ["llama", "mamba"]
+if transformers.__version__ < "5":  # these take no logits_to_keep there, and Mamba does not import
+    del MODELS["table of angles"], MODELS["table of positions"]
+    WHOLE = ["llama", "opt"]
 
 
 def tiny(name):
@@ -110,10 +115,11 @@ def test_sdpa_gets_no_mask_that_grows_with_the_cache(name, small_chunks, monkeyp
     assert max(keys) == {"llama": 0, "window": 7 + 15}[name]
 
 
-def test_a_recurrent_model_is_called_once(small_chunks):
-    model, ids = build("mamba"), torch.tensor(PROMPTS[:1])
+@pytest.mark.parametrize("kind", WHOLE)
+def test_a_model_whose_cache_would_change_it_is_called_once(kind, small_chunks):
+    model, ids = build(kind, sliding_window=8), torch.tensor(PROMPTS[:1])
     whole, calls = model(ids).logits, watch_calls(model)
-    assert_close(torch.cat(list(chunked_logits(model, ids)), 1), whole)
+    assert_close(torch.cat(list(chunked_logits(model, ids, last=9)), 1), whole[:, -9:])
     assert calls == [33]
 
 
