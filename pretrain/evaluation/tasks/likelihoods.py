@@ -26,9 +26,10 @@ def score_targets(model: Any, rows: Rows, targets: Rows) -> tuple[Tensor, Tensor
     left, chosen, is_best = torch.tensor(targets), [], []
     for logits in prefill.chunked_logits(model, *left_padded(model, rows), last=left.shape[1]):
         own, left = left[:, : logits.shape[1]].to(logits.device), left[:, logits.shape[1] :]
-        logs = logits.float().log_softmax(-1).expand(len(own), -1, -1)
-        chosen.append(logs.gather(-1, own[..., None])[..., 0].cpu())
         is_best.append((logits.argmax(-1) == own).cpu())
+        logits = logits.float().log_softmax(-1).expand(len(own), -1, -1)
+        chosen.append(logits.gather(-1, own[..., None])[..., 0].cpu())
+        del logits  # before the next chunk's are made
     return torch.cat(chosen, 1), torch.cat(is_best, 1)
 
 
