@@ -1,9 +1,11 @@
 """Positional Contrastive Decoding (arXiv 2506.08371). docs/decoding.md has the maths.
 
 Both passes run as one batch: the standard rows, then the same rows with a local-aware encoding.
-The cache therefore holds two caches, one above the other.
+The cache therefore holds two caches, one above the other. On an empty cache, a long call's passes
+take turns instead: doubled, it would need twice the activations, and more than twice the time.
 """
 
+import copy
 import math
 import warnings
 from collections.abc import Callable, Collection, Iterator
@@ -14,6 +16,7 @@ from weakref import WeakSet
 import torch
 from pydantic import Field
 from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from pretrain.config.section import Count, Share
 from pretrain.errors import UserError
@@ -26,6 +29,7 @@ from .prefill import in_chunks
 from .two_rows import fast_two_row_linear
 
 _PER_ROW = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids")
+LONG_PROMPT = 512  # tokens
 PAPERS_RATIO = 1e-4
 _RESPONSIVE: WeakSet[Any] = WeakSet()
 
@@ -116,8 +120,43 @@ class PCD(Decoder):
         locality = Locality(
             self.alpha, self.ratio_for(local_pass.bases), self.rate_factor, self.gate_floor
         )
+        if given.shape[1] >= LONG_PROMPT and _can_take_turns(inputs):
+            return _in_turn(
+                lambda local: local_pass.on(rows[:batch] | local, locality), forward, inputs
+            )
         with local_pass.on(rows, locality):
             return forward(**inputs | doubled)
+
+
+def _can_take_turns(inputs: dict[str, Any]) -> bool:
+    cache = cache_in(inputs)
+    if inputs.get("output_hidden_states") or inputs.get("output_attentions"):
+        return False
+    if cache is None:
+        return inputs.get("use_cache") is False
+    kinds = (DynamicLayer, DynamicSlidingWindowLayer)
+    plain = type(cache) is DynamicCache and all(type(x) in kinds for x in cache.layers)
+    return plain and not cache.offloading and not cache.get_seq_length()
+
+
+def _in_turn(
+    side: Callable[[bool], Any], forward: Callable[..., Any], inputs: dict[str, Any]
+) -> Any:
+    """Run the two sides one after the other, leaving logits and cache as one doubled pass would."""
+    cache = cache_in(inputs)
+    second = copy.deepcopy(cache)  # it is empty
+    names = [name for name, value in inputs.items() if value is cache and cache is not None]
+    with side(False):
+        output = forward(**inputs)
+    with side(True):
+        local = forward(**inputs | dict.fromkeys(names, second)).logits
+    output.logits = torch.cat([output.logits, local])
+    for layer in getattr(cache, "layers", []):
+        other = second.layers.pop(0)
+        for name, x in vars(layer).items():  # keys, values, and in our models the gates
+            if isinstance(x, Tensor) and x.ndim:
+                setattr(layer, name, torch.cat([x, getattr(other, name)]))
+    return output
 
 
 def _doubled(name: str, value: Any, batch: int) -> Any:

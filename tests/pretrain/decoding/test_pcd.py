@@ -284,3 +284,23 @@ def test_under_transformers_4():
         cwd=ROOT, capture_output=True, text=True,
     )  # fmt: skip
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {}),
+        ("mistral", {"sliding_window": 8}),
+        ("fox+qdecay", {"layer_windows": [8, 0]}),
+        ("rope+gape", {}),
+    ],
+)
+def test_a_long_prompts_passes_take_turns_with_the_same_result(kind, changes, monkeypatch):
+    model, sizes = build(kind, **changes), []
+    expected = steps(PCD(), model, PROMPTS), PCD().logits(model, **padded(PROMPTS), use_cache=False)
+    monkeypatch.setattr("pretrain.decoding.pcd.LONG_PROMPT", 2)
+    model.lm_head.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
+    tokens, logits = steps(PCD(), model, PROMPTS)
+    assert (tokens, sizes) == (expected[0][0], [3, 3, 6, 6, 6])
+    assert_close(logits, expected[0][1])
+    assert_close(PCD().logits(model, **padded(PROMPTS), use_cache=False)[1], expected[1][1])

@@ -45,6 +45,7 @@ def watch_calls(model):
 @pytest.fixture
 def small_chunks(monkeypatch):
     monkeypatch.setattr(prefill, "CHUNK_TOKENS", 5 * len(PROMPTS))
+    monkeypatch.setattr("pretrain.decoding.pcd.LONG_PROMPT", 2)
     monkeypatch.setattr(prefill, "CHUNK_LOGITS", 2 * len(PROMPTS) * 257)
 
 
