@@ -28,7 +28,10 @@ from .sweep import by_run
 
 _FAR, _FARTHEST = 16_384, 65_536  # attention without a decay is too slow for the second
 # These keys bring their own text or model, and neither suits the recall examples.
-_OWN_INPUT = ("data.path", "data.inputs", "data.text_key", "data.min_length", "init_from")
+_OWN_INPUT = (
+    *("data.path", "data.inputs", "data.text_key", "data.min_length", "data.max_length"),
+    "init_from",
+)
 _NOT_FOR_BASELINE = (
     *("run_dir", "parallel.", "train.only_gates", "train.gate_lr_multiplier", "model.encoding"),
     *("model.layer_encodings", "model.qdecay.", "model.gape.", "model.decay.", "model.slope_order"),

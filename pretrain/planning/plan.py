@@ -8,6 +8,7 @@ from data_prep.errors import DataError
 from data_prep.shards.manifest import MANIFEST
 from data_prep.tokenization.loading import load_tokenizer
 from pretrain.config import Config
+from pretrain.data.max_length import DatasetUpTo
 from pretrain.data.packed_windows import PackedWindows
 from pretrain.model.from_config import architecture_from
 from pretrain.runs.init_from import find_start
@@ -64,7 +65,8 @@ def make_plan(config: Config, vocab_size: int | None = None, gpu_bytes: float = 
     sources = []
     for name, source in settings.items():
         share = source.weight / sum(x.weight for x in settings.values())
-        dataset = Dataset(source.path) if os.path.lexists(source.path / MANIFEST) else None
+        is_prepared = os.path.lexists(source.path / MANIFEST)
+        dataset = DatasetUpTo(source.path, source.max_length) if is_prepared else None
         available = dataset.tokens("train", source.min_length) if dataset else None
         padding = 0.0
         if dataset and available and (config.data.packing == "best_fit" or dataset.has_answers):

@@ -1,5 +1,6 @@
 import pytest
 
+from data_prep.dataset import Dataset
 from pretrain.checkpoint.finding import latest_checkpoint
 from pretrain.cli.main import main
 from pretrain.config.files import shipped
@@ -90,6 +91,15 @@ def test_epochs_allow_for_best_fit_s_padding(data, tmp_path, capsys):
     assert (
         f"{epochs:.3g} epochs of {tokens:,}, with {padding:.2%} padding" in capsys.readouterr().out
     )
+
+
+def test_epochs_count_only_the_documents_within_max_length(data, tmp_path, capsys):
+    dataset = Dataset(data)
+    tokens = dataset.tokens("train") - dataset.tokens("train", 101)
+    assert 0 < tokens < dataset.tokens("train")
+    keys = [f"data.path={data}", f"run_dir={tmp_path}", "data.max_length=100"]
+    assert main(["plan", "tiny", *keys]) == 0
+    assert f"epochs of {tokens:,}" in capsys.readouterr().out
 
 
 def test_each_layout_offered_can_be_pasted(data, tmp_path, capsys):
