@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .block import Block, cut, cutoffs, dense_rows, norms, working_dtype
+from .block import Block, cut, dense_rows, norms, reach, working_dtype
 from .cpu.tiles import fused_forward
 
 NEAR = 1024  # keys that every head reads
@@ -44,6 +44,9 @@ class _Row(NamedTuple):
         gates = (x if x is None else x[batch, head % x.shape[1]] for x in self[1:])
         return _Row(self.q[batch, head], *gates)
 
+    def at(self, keys: Tensor) -> "_Row":
+        return _Row(*self[:3], *(x if x is None else x.index_select(-1, keys) for x in self[3:]))
+
     def bias(self, keys: slice) -> Tensor | None:
         dtype, bias = working_dtype(self.q), None
         if self.rate is not None:
@@ -71,9 +74,9 @@ def one_query_attention(block: Block, bounds: Tensor | None = None) -> Step:
     out, lse = _attend(row, row.q, k[:, :, near], v[:, :, near], row.bias(near), block.scale)
     read = torch.full((batch, kv_heads), n - split, device=k.device)
     if split and bounds is not None:
-        starts, least_bias = _starts(block, row, bounds, lse, split)
+        starts, reaches = _starts(block, row, bounds, lse, split)
         if min(starts) < split:
-            outs, lses, counts = _far(block, row, k, v, starts, split, least_bias)
+            outs, lses, counts = _far(block, row, k, v, starts, split, reaches)
             out, lse = merged(
                 torch.cat([out.flatten(0, 1)[:, None], outs], 1),
                 torch.cat([lse.flatten(0, 1)[:, None], lses], 1),
@@ -91,50 +94,51 @@ def merged(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
 def _starts(
     block: Block, row: _Row, bounds: Tensor, floor: Tensor, split: int
 ) -> tuple[list[int], Tensor]:
-    """Each key/value head's first key within reach, and each query's least bias that matters.
-
-    A comparison with NaN is false, and so prunes nothing.
-    """
+    """Each key/value head's first key within reach, and each query's reach."""
     assert row.rate is not None and row.clock is not None and row.now is not None
     longest_key, least_exposure = bounds[:, :, None, None].unbind(-1)
     ceiling = norms(row.q)[..., None] * longest_key * abs(block.scale)
-    least_bias = floor[..., None] - ceiling - cutoffs(block, row.rate)
-    # A grain's last key is its nearest, so no key of the grain has a greater bias than this.
-    most_bias = row.rate * least_exposure * (row.clock[..., GRAIN - 1 : split : GRAIN] - row.now)
-    faded = (most_bias < least_bias).all(2).sum(-1)
-    return [GRAIN * count for counts in faded.tolist() for count in counts], least_bias
+    reaches = reach(block, ceiling, floor[..., None], row.rate)
+    # A grain's last key is its nearest, so no key of the grain has faded less than this.
+    least = least_exposure * (row.now - row.clock[..., GRAIN - 1 : split : GRAIN])
+    faded = (least > reaches).all(2).sum(-1)
+    return [GRAIN * count for counts in faded.tolist() for count in counts], reaches
 
 
 def _far(
-    block: Block, row: _Row, k: Tensor, v: Tensor, starts: list[int], end: int, least_bias: Tensor
+    block: Block, row: _Row, k: Tensor, v: Tensor, starts: list[int], end: int, reaches: Tensor
 ) -> tuple[Tensor, Tensor, list[int]]:
     """Attention over the keys from `starts` to `end`, as [batch × kv_heads, parts, ...].
 
     Also returns how many keys each key/value head read.
     """
-    d, longest = k.shape[3], end - min(starts)
+    d, first = k.shape[3], min(starts)
     apart = sum((end - start) * d + CALL_COST for start in starts if start < end)
     # One shielded key spoils a head's bounds, so with an exposure each key is judged by itself.
-    sifted = row.exposure is not None and longest * d > 4 * CALL_COST
-    if not sifted and len(starts) * longest * d + CALL_COST <= apart:
-        far = slice(min(starts), end)
+    sifted = row.exposure is not None and (end - first) * d > 4 * CALL_COST
+    if not sifted and len(starts) * (end - first) * d + CALL_COST <= apart:
+        far = slice(first, end)
         out, lse = _attend(row, row.q, k[:, :, far], v[:, :, far], row.bias(far), block.scale)
-        return out.flatten(0, 1)[:, None], lse.flatten(0, 1)[:, None], [longest] * len(starts)
+        return out.flatten(0, 1)[:, None], lse.flatten(0, 1)[:, None], [end - first] * len(starts)
 
     # The kernel gives a thread whole heads, so a head's keys are cut into a part for each.
     parts = math.gcd(GRAIN, 1 << torch.get_num_threads().bit_length() - 1)
     size = (1, parts, row.q.shape[2])
-    nothing = k.new_zeros(*size, d), least_bias.new_full(size, -math.inf)
+    nothing = k.new_zeros(*size, d), reaches.new_full(size, -math.inf)
     results, counts = [nothing] * len(starts), [0] * len(starts)
+    slack = _slack(row, reaches, end) if sifted else None
     for index, start in enumerate(starts):
         if start == end:
             continue
-        (batch, head), far = divmod(index, k.shape[1]), slice(start, end)
-        own = row.of(batch, head)
-        keys, values, bias = k[batch, head, far], v[batch, head, far], own.bias(far)
+        place, far = divmod(index, k.shape[1]), slice(start, end)
+        own = row.of(*place)
+        kept = None if slack is None else _within_reach(slack[index], end - start, parts)
+        if kept is None:
+            keys, values, bias = k[*place, far], v[*place, far], own.bias(far)
+        else:
+            keys, values = (x[place].index_select(0, kept) for x in (k, v))
+            bias = own.at(kept).bias(slice(None))
         assert bias is not None
-        if sifted:
-            keys, values, bias = _within_reach(keys, values, bias, least_bias[batch, head], parts)
         counts[index] = keys.shape[0]
         if counts[index]:
             keys, values = keys.view(1, parts, -1, d), values.view(1, parts, -1, d)
@@ -144,19 +148,25 @@ def _far(
     return torch.cat(outs), torch.cat(lses), counts
 
 
-def _within_reach(
-    k: Tensor, v: Tensor, bias: Tensor, least_bias: Tensor, multiple: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """One key/value head's keys that some query reaches, filled up to a multiple."""
-    faded = bias < least_bias
-    kept = (faded[0] if len(faded) == 1 else faded.all(0)).logical_not_().nonzero()[:, 0]
-    if len(kept) > _SPARSE * len(k):
-        return k, v, bias
-    count = len(kept)
-    kept = torch.cat([kept, kept[:1].expand(-count % multiple)]) if count else kept
-    bias = bias.index_select(1, kept)
-    bias[:, count:] = -math.inf
-    return k.index_select(0, kept), v.index_select(0, kept), bias
+def _slack(row: _Row, reaches: Tensor, end: int) -> Tensor:
+    """[batch × kv_heads, end]: 0 for a key that no query of its head reaches. A NaN is not 0."""
+    assert row.clock is not None and row.now is not None and row.exposure is not None
+    elapsed = (row.now - row.clock[..., :end]).to(reaches.dtype)
+    elapsed = elapsed if elapsed.shape[2] == 1 else elapsed.amin(2, keepdim=True)
+    farthest = reaches.amax(2, keepdim=True)
+    return farthest.addcmul(row.exposure[..., :end], elapsed, value=-1).relu_().flatten(0, 2)
+
+
+def _within_reach(slack: Tensor, most: int, multiple: int) -> Tensor | None:
+    """The keys with some slack, and others to fill up a multiple. None if that is many."""
+    kept = slack.nonzero()[:, 0]
+    if len(kept) + multiple > _SPARSE * most:
+        return None
+    if len(kept) % multiple == 0:
+        return kept
+    # Any keys will do, if they are not counted twice.
+    others = (slack[: len(kept) + multiple] == 0).nonzero()[: -len(kept) % multiple, 0]
+    return torch.cat([kept, others])
 
 
 def _attend(
@@ -169,7 +179,7 @@ def _attend(
         weights = logits.softmax(-1).masked_fill_(lse[..., None] == -math.inf, 0)
         return (weights @ v.to(dtype)).to(q.dtype), lse
     out, lse = fused_forward(q, k, v, attn_mask=bias, scale=scale)
-    if bias is not None and (row.hidden is not None or row.exposure is not None):
+    if bias is not None and row.hidden is not None:
         lse = lse.masked_fill(bias.amax(-1) == -math.inf, -math.inf)  # the kernel gives 0
     return out, lse
 

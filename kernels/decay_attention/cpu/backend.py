@@ -13,13 +13,20 @@ from torch import Tensor
 
 from ..block import Block, Gradients, Partial, Upstream, add_into, merge, merge_into, working_dtype
 from .dense import Rows, zero_gradients
-from .schedule import diagonal_tiles, other_tiles
-from .strips import strips_backward, strips_forward
-from .tiles import Tables, Tiles, flattened, fused_forward, take, tiles_backward, tiles_forward
+from .schedule import diagonal_tiles, is_short, other_tiles
+from .strips import pairs_in_strips, strips_backward, strips_forward
+from .tiles import (
+    Tables,
+    Tiles,
+    flattened,
+    fused_forward,
+    rectangles_backward,
+    rectangles_forward,
+    take,
+)
 
 fused_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
-_TOKENS_TILED = 2048  # with fewer, sorting and gathering cost more than they prune
 _BATCHES_AHEAD = 8  # for each thread, so that none waits while another finishes a slow batch
 
 
@@ -30,10 +37,7 @@ def forward(block: Block, running: Partial | None, dtype: torch.dtype) -> tuple[
         m, n = shape[2], block.keys.k.shape[2]
         pairs = torch.full(shape[:2], m * (m + 1) // 2 if block.causal else m * n)
         return merge_into(running, Partial(out, lse, None)), pairs
-    if _is_short(block):
-        result, pairs = strips_forward(block)
-    else:
-        result, pairs = _tiled_forward(block, None if running is None else running.lse)
+    result, pairs = _tiled_forward(block, None if running is None else running.lse)
     return merge_into(running, result), pairs
 
 
@@ -48,8 +52,6 @@ def backward(
             d_out, q, k, v, out, upstream.lse, 0.0, block.causal, scale=block.scale
         )
         return add_into(totals, Gradients(dq, None, None, dk, dv, None, None))
-    if _is_short(block):
-        return add_into(totals, strips_backward(block, upstream))
     return add_into(totals, _tiled_backward(block, upstream))
 
 
@@ -62,7 +64,7 @@ def _tiled_forward(block: Block, floor: Tensor | None) -> tuple[Partial, Tensor]
     pairs = torch.zeros(tables.heads, dtype=torch.long, device=out.device)
 
     def add(batches: Iterable[Tiles]) -> None:
-        for tiles, result in _computed(partial(tiles_forward, tables), batches, out.is_cpu):
+        for tiles, result in _computed(partial(tiles_forward, tables), batches, tables):
             rows = tiles.rows
             if tiles.pivot is not None:  # the diagonal comes first, and has nothing to merge with
                 result = merge(Partial._make(take(x, rows) for x in totals), result)
@@ -72,6 +74,8 @@ def _tiled_forward(block: Block, floor: Tensor | None) -> tuple[Partial, Tensor]
                 if total is not None and part is not None:
                     total.index_copy_(0, rows.flatten(), part.flatten(0, 1))
             computed = (rows < spare).sum(1) * tiles.columns.shape[1]
+            if tiles.pivot is None:
+                computed.fill_(pairs_in_strips(tiles))
             pairs.index_add_(0, tiles.rows[:, 0] // tables.m, computed)
 
     add(diagonal_tiles(block, tables))
@@ -86,9 +90,9 @@ def _tiled_backward(block: Block, upstream: Upstream) -> Gradients:
     of_rows = (upstream.d_out, upstream.delta, upstream.lse, upstream.distance)
     rows = Rows._make(None if x is None else flattened(x) for x in of_rows)
     totals = zero_gradients(block)
-    batches = chain(diagonal_tiles(block, tables), other_tiles(block, tables, rows.lse))
+    batches = chain(diagonal_tiles(block, tables, rows.lse), other_tiles(block, tables, rows.lse))
     work = partial(tiles_backward, tables, upstream=rows)
-    for tiles, parts in _computed(work, batches, tables.q.is_cpu):
+    for tiles, parts in _computed(work, batches, tables):
         places = 3 * [tiles.rows] + 3 * [tables.shared(tiles.columns)] + [tiles.columns]
         for total, place, part in zip(totals, places, parts, strict=True):
             if total is not None and part is not None:
@@ -96,6 +100,18 @@ def _tiled_backward(block: Block, upstream: Upstream) -> Gradients:
                 flattened(total).index_add_(0, place.flatten(), part.contiguous().flatten(0, 1))
     totals.q.mul_(block.scale)
     return totals
+
+
+def tiles_forward(tables: Tables, tiles: Tiles) -> Partial:
+    """Attention within each tile."""
+    return (strips_forward if tiles.pivot is None else rectangles_forward)(tables, tiles)
+
+
+def tiles_backward(tables: Tables, tiles: Tiles, upstream: Rows) -> Gradients:
+    """Each tile's share of the gradients. q's is that of the scaled q."""
+    rows = Rows._make(take(x, tiles.rows) for x in upstream)
+    rows = rows._replace(d_out=rows.d_out.to(tables.dtype))
+    return (strips_backward if tiles.pivot is None else rectangles_backward)(tables, tiles, rows)
 
 
 def _without_idle_window(block: Block) -> Block:
@@ -122,18 +138,13 @@ def _is_plain(block: Block) -> bool:
     return bool((queries.doc[:, -1] == keys.doc[:, 0]).all())
 
 
-def _is_short(block: Block) -> bool:
-    q, k = block.queries.q, block.keys.k
-    return block.causal and q.is_cpu and q.shape[2] == k.shape[2] < _TOKENS_TILED
-
-
 def _widened(block: Block) -> list[Tensor]:
     tensors = (block.queries.q, block.keys.k, block.keys.v)
     return [x.to(working_dtype(x)).contiguous() for x in tensors]
 
 
 def _computed(
-    function: Callable[[Tiles], Any], batches: Iterable[Tiles], on_cpu: bool
+    function: Callable[[Tiles], Any], batches: Iterable[Tiles], tables: Tables
 ) -> Iterator[tuple[Tiles, Any]]:
     """Yield each batch and `function(batch)`, in order, while torch's threads work ahead.
 
@@ -141,8 +152,9 @@ def _computed(
     thread takes a whole batch. Since the order is fixed, sums have the same bits on every run.
     """
     threads, function = torch.get_num_threads(), torch.inference_mode()(function)
+    is_worthwhile = threads > 1 and tables.q.is_cpu and not is_short(tables)  # they start slowly
     # Only under OpenMP does each thread have a thread count of its own.
-    if threads == 1 or not on_cpu or "backend: OpenMP" not in torch.__config__.parallel_info():
+    if not is_worthwhile or "backend: OpenMP" not in torch.__config__.parallel_info():
         yield from ((tiles, function(tiles)) for tiles in batches)
         return
     pending: deque[Future[tuple[Tiles, Any]]] = deque()

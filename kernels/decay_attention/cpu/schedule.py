@@ -1,6 +1,6 @@
 """Which tiles the CPU backend computes.
 
-The causal triangle is halved, again and again, into small diagonal tiles and rectangles in which
+The causal triangle is halved, again and again, into diagonal tiles and rectangles in which
 every key precedes every query. In a rectangle, keys are sorted by how far they have faded, so each
 query needs only the first so many. Queries that need about as many share a tile. A window lowers
 the need, and the tiles mask what they still hold beyond it.
@@ -11,11 +11,14 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..block import Block, reach
-from .tiles import Tables, Tiles, lead_and_lag, take
+from .tiles import STRIP, Decay, Tables, Tiles, lead_and_lag, take
 
-_DIAGONAL = 64
+_DIAGONAL = 128  # the size of the tiles on it
+_SHORT = 1024  # up to so many keys, rectangles cost more than they prune, so there is one such tile
+_VECTOR = 16  # a strip skips keys this many at a time, so that its rows fill whole registers
 # Queries share a tile if they have the same grade, √(need / _GRAIN) rounded up. A finer grain
 # computes fewer pairs that no query needs, but gathers each key more often.
 _GRAIN = 32
@@ -23,21 +26,68 @@ _EXPOSURE_EDGES = (1 / 512, 1 / 64, 1 / 8)
 _FEW_KEYS = 256  # too few to repay visiting the queries once for each class of exposure
 _TALLEST, _WIDEST = 2048, 4096  # larger tiles are cut, so that threads can share them
 # What a batch of several tiles may hold: numbers in its q and k, and pairs.
-_BATCH_NUMBERS, _BATCH_PAIRS = 1 << 18, 1 << 21
+_BATCH_NUMBERS, _BATCH_PAIRS = 1 << 19, 1 << 21
+_BATCH_TOKENS = 4096  # on the diagonal
 
 
-def diagonal_tiles(block: Block, tables: Tables) -> Iterator[Tiles]:
-    """Yield the batches of tiles on a causal block's diagonal."""
+def diagonal_tiles(block: Block, tables: Tables, floor: Tensor | None = None) -> Iterator[Tiles]:
+    """Yield the batches of tiles on a causal block's diagonal. `floor` is as for `other_tiles`."""
     m, n = tables.m, tables.n
     if not block.causal:
         return
-    tokens = torch.arange(m, device=tables.q.device)
-    whole = m - m % _DIAGONAL
-    for tiles in (tokens[:whole].view(-1, _DIAGONAL), tokens[None, whole:]):
-        if tiles.numel():
-            rows, columns = _in_every_head(tables, tiles, tiles + (n - m))
-            size = _batch_size(tables, tiles.shape[1], tiles.shape[1])
-            yield from map(Tiles, rows.split(size), columns.split(size))
+    tokens, width = torch.arange(m, device=tables.q.device), _diagonal(tables)
+    whole = m - m % width
+    for tiles in (tokens[:whole].view(-1, width), tokens[None, whole:]):
+        if not tiles.numel():
+            continue
+        # A head's rates are alike in every sequence, so its tiles go together.
+        rows, columns = (
+            x.unflatten(0, (*block.queries.q.shape[:2], -1)).transpose(0, 1).flatten(0, 2)
+            for x in _in_every_head(tables, tiles, tiles + (n - m))
+        )
+        starts = _strip_starts(block, tables, floor, Tiles(rows, columns))
+        size = _BATCH_TOKENS * (1 if tables.q.is_cpu else 8) // tiles.shape[1]
+        for *batch, own in zip(*(x.split(size) for x in (rows, columns, starts)), strict=True):
+            yield Tiles(batch[0], batch[1], starts=own.amin(0).tolist())
+
+
+def _strip_starts(block: Block, tables: Tables, floor: Tensor | None, tiles: Tiles) -> Tensor:
+    """[tiles, strips]: the first column that any query of a strip needs."""
+    rows, columns = tiles[:2]
+    tops = torch.arange(0, rows.shape[1], STRIP, device=rows.device)
+    if len(tops) <= _DIAGONAL // STRIP:  # too little to gain
+        return torch.zeros_like(tops).expand(len(rows), -1)
+    # A row needs no column where one of these is below its limit.
+    limits = [(tables.key_doc, take(tables.query_doc, rows))]
+    if (window := tables.window) is not None:
+        limits.append((window.position, take(window.earliest, rows)))
+    if (decay := tables.decay) is not None and block.cutoff < math.inf:
+        rate = take(decay.rate, rows)
+        if decay.exposure is not None:
+            rate = rate * take(decay.exposure, columns).amin(1, keepdim=True)
+        ceiling = take(decay.query_norm, rows) * _longest_key(tables, decay, columns[:, :1])
+        floor = _own_logits(tables, tiles) if floor is None else take(floor, rows)
+        horizon = take(decay.query_clock, rows).double() - reach(block, ceiling, floor, rate)
+        limits.append((decay.key_clock.double(), horizon))
+    first = torch.zeros_like(rows)
+    for table, limit in limits:
+        if table is not None:
+            first = first.maximum(torch.searchsorted(take(table, columns), limit))
+    first = pad(first, (0, -rows.shape[1] % STRIP), value=rows.shape[1]).unflatten(1, (-1, STRIP))
+    return (first.amin(2) // _VECTOR * _VECTOR).minimum(tops)
+
+
+def _own_logits(tables: Tables, tiles: Tiles) -> Tensor:
+    """Each query's logit for its own key, which bounds its log-sum-exp from below."""
+    q, k = take(tables.q, tiles.rows), take(tables.k, tables.shared(tiles.columns))
+    logits = q.to(tables.dtype).mul_(k).sum(-1).mul_(tables.scale)
+    shown = take(tables.key_mask, tiles.columns)
+    return logits if shown is None else logits.masked_fill_(~shown, -math.inf)
+
+
+def _longest_key(tables: Tables, decay: Decay, columns: Tensor) -> Tensor:
+    """The greatest norm in each column's whole head."""
+    return decay.key_norm.view(-1, tables.n).amax(1)[columns // tables.n]
 
 
 def other_tiles(block: Block, tables: Tables, floor: Tensor) -> Iterator[Tiles]:
@@ -51,6 +101,14 @@ def other_tiles(block: Block, tables: Tables, floor: Tensor) -> Iterator[Tiles]:
             yield from _batches(tables, rectangles, columns, need)
 
 
+def is_short(tables: Tables) -> bool:
+    return tables.n <= _SHORT
+
+
+def _diagonal(tables: Tables) -> int:
+    return _SHORT if is_short(tables) else _DIAGONAL
+
+
 def _rectangles(block: Block, tables: Tables) -> Iterator[Tiles]:
     """Yield the rectangles of each size, largest first. Their keys run from the nearest back."""
     m, device = tables.m, tables.q.device
@@ -60,7 +118,7 @@ def _rectangles(block: Block, tables: Tables) -> Iterator[Tiles]:
         rows, columns = _in_every_head(tables, torch.arange(m, device=device)[None], columns[None])
         yield Tiles(rows, columns, columns[:, :1])
     size = 1 << (m - 1).bit_length() >> 1
-    while block.causal and size >= _DIAGONAL:
+    while block.causal and size >= _diagonal(tables):
         corners = torch.arange(size, m, 2 * size, device=device)[:, None]
         steps = torch.arange(size, device=device)
         later = corners + steps[: m - size]
@@ -80,7 +138,7 @@ def _needs(
     block: Block, tables: Tables, floor: Tensor, rectangles: Tiles
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield each class of keys, least faded first and filled with −1, and each row's need of it."""
-    rows, columns, pivot, idle, _ = rectangles
+    rows, columns, pivot, idle, *_ = rectangles
     assert pivot is not None
     idle = torch.zeros_like(rows, dtype=torch.bool) if idle is None else idle
     live = torch.ones_like(columns, dtype=torch.bool)
@@ -101,7 +159,7 @@ def _needs(
 
     lead, lag = lead_and_lag(decay, rectangles)
     if block.tail < math.inf:  # each ceiling would bring a geometric tail of its own
-        longest_key = decay.key_norm.view(-1, tables.n).amax(1)[pivot // tables.n]
+        longest_key = _longest_key(tables, decay, pivot)
     else:
         longest_key = take(decay.key_norm, columns).masked_fill_(~live, 0).amax(1, keepdim=True)
     ceiling = take(decay.query_norm, rows) * longest_key

@@ -1,8 +1,7 @@
-"""How the CPU backend computes a batch of tiles.
+"""The CPU backend's tiles, and how it computes those below the diagonal.
 
-Diagonal tiles write their bias out. In a rectangle, the decay is folded into two more columns of q
-and k. Put the pivot where the keys end, and let lead = clock_i − pivot and lag = pivot − clock_j.
-Then
+In such a rectangle, the decay is folded into two more columns of q and k. Put the pivot where the
+keys end, and let lead = clock_i − pivot and lag = pivot − clock_j. Then
 
     −rate · exposure · (lead + lag) = [−rate · lead, −rate] · [exposure, exposure · lag]
 
@@ -10,6 +9,7 @@ and both products have one sign, so nothing cancels. On the diagonal they would 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,13 +21,13 @@ from .dense import (
     LOWEST_EXPONENT,
     Dense,
     Rows,
-    dense_backward,
     dense_forward,
     narrowed_clock,
 )
 
 fused_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
+STRIP = 64  # queries
 _PAIRS_IN_CACHE = 1 << 18  # the backward pass writes out this many logits at a time
 
 
@@ -43,6 +43,7 @@ class Tiles(NamedTuple):
     pivot: Tensor | None = None  # [tiles, 1]: a rectangle's last key. None on the diagonal
     repeated_rows: Tensor | None = None  # bool, like `rows`
     repeated_columns: Tensor | None = None
+    starts: Sequence[int] = ()  # on the diagonal: each strip's first column
 
 
 class Decay(NamedTuple):
@@ -117,11 +118,8 @@ def take(table: Tensor | None, indices: Tensor) -> Any:
     return table.index_select(0, indices.flatten()).view(indices.shape + table.shape[1:])
 
 
-def tiles_forward(tables: Tables, tiles: Tiles) -> Partial:
-    """Attention within each tile."""
-    if tiles.pivot is None:
-        return dense_forward(_diagonal(tables, tiles)).divided()
-    q, k, v = _gathered(tables, tiles)
+def rectangles_forward(tables: Tables, tiles: Tiles) -> Partial:
+    q, k, v = gathered(tables, tiles)
     fold, hidden, d = _fold(tables, tiles), _hidden(tables, tiles), tables.d
     if fold is not None:
         # In v, the keys' two columns make the output carry the row's mean distance.
@@ -138,22 +136,16 @@ def tiles_forward(tables: Tables, tiles: Tiles) -> Partial:
     return Partial(out[..., :d], lse, distance)
 
 
-def tiles_backward(tables: Tables, tiles: Tiles, upstream: Rows) -> Gradients:
-    """Each tile's share of the gradients. q's is that of the scaled q."""
-    rows = Rows._make(take(x, tiles.rows) for x in upstream)
-    d_out = rows.d_out.to(tables.dtype)
-    if tiles.pivot is None:
-        diagonal = _diagonal(tables, tiles)
-        return dense_backward(diagonal, rows._replace(d_out=d_out), tables.learned_clock)
+def rectangles_backward(tables: Tables, tiles: Tiles, rows: Rows) -> Gradients:
     if tiles.repeated_rows is not None:
         rows.lse.masked_fill_(tiles.repeated_rows, math.inf)
 
-    q, k, v = _gathered(tables, tiles)
+    q, k, v = gathered(tables, tiles)
     fold, d = _fold(tables, tiles), tables.d
     of_q, of_k = ((), ()) if fold is None else (fold.of_q, fold.of_k)
     # One more column has the products subtract lse and delta, and makes dq's last column Σ dS.
     q, k = _joined(q, *of_q, -rows.lse), _joined(k, *of_k, 1)
-    d_out, v = _joined(d_out, -rows.delta), _joined(v, 1)
+    d_out, v = _joined(rows.d_out, -rows.delta), _joined(v, 1)
     key_gates = tables.decay is not None and tables.decay.exposure is not None
     wanted = d + 2 if key_gates or tables.learned_clock else d
     dq, dk, dv = _rectangle_backward(q, k, v, d_out, _hidden(tables, tiles), wanted)
@@ -197,7 +189,7 @@ def _rectangle_backward(
         dv[:, keys] = weights.bmm(d_out[..., :-1])
         d_logits = weights.mul_(torch.bmm(v[:, keys], d_out.mT, out=d_weights.resize_(0)))
         dk[:, keys] = d_logits.bmm(q[..., :wanted])
-        dq += k[:, keys].mT.bmm(d_logits)
+        dq.baddbmm_(k[:, keys].mT, d_logits)
     return dq.mT, dk, dv
 
 
@@ -227,7 +219,7 @@ def lead_and_lag(decay: Decay, rectangles: Tiles) -> tuple[Tensor, Tensor]:
     return lead.to(decay.key_norm.dtype), lag.to(decay.key_norm.dtype)
 
 
-def _gathered(tables: Tables, tiles: Tiles) -> tuple[Tensor, Tensor, Tensor]:
+def gathered(tables: Tables, tiles: Tiles) -> tuple[Tensor, Tensor, Tensor]:
     """The tiles' scaled q, k and v, in the working dtype."""
     shared = tables.shared(tiles.columns)
     k, v = (take(x, shared).to(tables.dtype) for x in (tables.k, tables.v))
@@ -253,20 +245,3 @@ def _hidden(tables: Tables, tiles: Tiles) -> Tensor | None:
             outside = position[:, None] < earliest[..., None]
             hidden = outside if hidden is None else outside | hidden
     return hidden
-
-
-def _diagonal(tables: Tables, tiles: Tiles) -> Dense:
-    rows, columns = tiles.rows[:, :, None], tiles.columns[:, None, :]
-    hidden = rows.new_ones(1, rows.shape[1], rows.shape[1], dtype=torch.bool).triu_(1)
-    if tables.key_mask is not None:
-        hidden = hidden | ~take(tables.key_mask, columns)
-    if tables.key_doc is not None:
-        hidden = hidden | (take(tables.query_doc, rows) != take(tables.key_doc, columns))
-    if (outside := _hidden(tables, tiles)) is not None:
-        hidden = hidden | outside
-    dense = Dense(*_gathered(tables, tiles), hidden)
-    if (decay := tables.decay) is None:
-        return dense
-    elapsed = (take(decay.query_clock, rows) - take(decay.key_clock, columns)).to(tables.dtype)
-    rate, exposure = take(decay.rate, rows), take(decay.exposure, columns)
-    return dense._replace(rate=rate, elapsed=elapsed, exposure=exposure)

@@ -74,8 +74,8 @@ def test_windows_and_sinks_match_float64(backend, size):
 
 
 def test_bfloat16_error_does_not_grow_with_the_ring(monkeypatch):
-    # Hops are computed in tiles, which round otherwise than strips, so one device uses tiles too.
-    monkeypatch.setattr("decay_attention.cpu.backend._TOKENS_TILED", 0)
+    # Hops are rectangles, which round otherwise than strips, so one device gets rectangles too.
+    monkeypatch.setattr("decay_attention.cpu.schedule._SHORT", 0)
     inputs = make_inputs(512, d=32, rate=0.01, dtype=torch.bfloat16)
     expected = exact(inputs)
 

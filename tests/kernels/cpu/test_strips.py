@@ -1,4 +1,4 @@
-"""The CPU backend's path for short causal blocks."""
+"""The CPU backend's tiles on the diagonal."""
 
 import math
 from unittest import mock
@@ -10,16 +10,11 @@ from hypothesis import strategies as st
 
 from decay_attention.arguments import Inputs, causal_block
 from decay_attention.cpu import backend as cpu_backend
-from decay_attention.cpu import strips as cpu_strips
+from decay_attention.cpu import schedule as cpu_schedule
 from tests.kernels.cases import DECAYS, WINDOWS, assert_matches, exact, make_inputs, run
 from tests.kernels.test_pruning import decaying, dropped_mass, stats_of
 
 pytestmark = pytest.mark.quick
-
-
-@pytest.fixture(autouse=True)
-def no_tiles(monkeypatch):
-    monkeypatch.delattr(cpu_backend, "Tables")
 
 
 @settings(max_examples=60)
@@ -44,7 +39,7 @@ def test_pruned_strips_match_float64_however_heads_are_grouped(n, heads, room, w
     if "exposure" in inputs:
         inputs["exposure"] = 0.3 + inputs["exposure"]
     with (
-        mock.patch.object(cpu_strips, "_PAIRS_PER_THREAD", room * 64 * n),
+        mock.patch.object(cpu_schedule, "_BATCH_TOKENS", room * n),
         mock.patch.object(cpu_backend, "_is_plain", return_value=False),
     ):
         assert_matches(run(inputs, backend="cpu", window=window), exact(inputs, window=window))
@@ -75,8 +70,10 @@ def test_positions_past_two_to_the_24_stay_apart():
     x = make_inputs(100, decay="alibi", rate=1)
     inputs = Inputs(*(x.get(name) for name in Inputs._fields))
     near, far = (
-        cpu_strips.strips_forward(
-            causal_block(inputs._replace(clock=first + torch.arange(100)[None, None]), 0.25, 20)
+        cpu_backend.forward(
+            causal_block(inputs._replace(clock=first + torch.arange(100)[None, None]), 0.25, 20),
+            None,
+            torch.float32,
         )[0]
         for first in (0, 2**24 - 50)
     )

@@ -9,6 +9,7 @@ import torch
 
 from decay_attention import attention, ring_attention
 from decay_attention.cpu import backend as cpu_backend
+from decay_attention.cpu import schedule as cpu_schedule
 from tests.kernels.cases import DECAYS, assert_matches, exact, make_inputs, run
 from tests.kernels.context.test_ring import shard
 from tests.ranks import on_ranks
@@ -16,7 +17,8 @@ from tests.ranks import on_ranks
 
 @pytest.fixture(autouse=True)
 def two_threads_and_short_blocks(monkeypatch):
-    monkeypatch.setattr(cpu_backend, "_TOKENS_TILED", 0)
+    monkeypatch.setattr(cpu_schedule, "_SHORT", 0)
+    monkeypatch.setattr(cpu_schedule, "_BATCH_TOKENS", 512)
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     yield
@@ -74,7 +76,7 @@ def test_an_error_is_raised_and_leaves_the_thread_count_as_it_was(failing, monke
 
 def check_ring():
     inputs = many_heads(rate=2)
-    with mock.patch.object(cpu_backend, "_TOKENS_TILED", 0):
+    with mock.patch.object(cpu_schedule, "_SHORT", 0):
         assert_matches(run(shard(inputs), ring_attention, backend="cpu"), shard(exact(inputs)))
 
 

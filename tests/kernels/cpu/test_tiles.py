@@ -1,4 +1,4 @@
-"""The shared tests' short blocks go to the strips. Here they go to the tiles, as long ones do."""
+"""The shared tests' short blocks lie mostly on the diagonal. Here they are cut as long ones are."""
 
 from unittest import mock
 
@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import rms_norm
 
-from decay_attention.cpu import backend as cpu_backend
 from decay_attention.cpu import schedule as cpu_schedule
 from decay_attention.cpu import tiles as cpu_tiles
 from tests.kernels import test_pruning
@@ -40,9 +39,7 @@ pytestmark = pytest.mark.quick
 
 @pytest.fixture
 def backend(monkeypatch):
-    monkeypatch.setattr(cpu_backend, "_TOKENS_TILED", 0)
-    monkeypatch.delattr(cpu_backend, "strips_forward")
-    monkeypatch.delattr(cpu_backend, "strips_backward")
+    monkeypatch.setattr(cpu_schedule, "_SHORT", 0)
     return "cpu"
 
 
@@ -66,7 +63,7 @@ def test_tiles_match_float64_however_they_are_cut(n, cached, window, largest, on
     """Small limits cut these tiles as the real ones cut those of long sequences."""
     inputs = make_inputs(n, m=n - int(cached * n), heads=4, kv_heads=2, rate=1, **options)
     with (
-        mock.patch.object(cpu_backend, "_TOKENS_TILED", 0),
+        mock.patch.object(cpu_schedule, "_SHORT", 0),
         mock.patch.multiple(cpu_schedule, _TALLEST=largest[0], _WIDEST=largest[1]),
         mock.patch.object(cpu_tiles, "_PAIRS_IN_CACHE", 1 << 12),
         mock.patch.object(torch.Tensor, "is_cpu", on_cpu),  # other devices have no fused kernel
