@@ -1,7 +1,6 @@
 """Measure what a batch of samples costs: time, peak memory and query-key pairs."""
 
 import contextlib
-import ctypes
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pretrain.decoding.batch import left_padded
+from pretrain.decoding.memory import release_freed_memory
 from pretrain.decoding.prefill import chunked_logits
 from pretrain.runs.rows import Row
 
@@ -35,7 +35,7 @@ class Meter:
         if not self._cell:  # or the first cell would pay for lazy imports and for reading weights
             list(chunked_logits(self._model, *left_padded(self._model, [[0, 0]])))
         if cell != self._cell:
-            _release_freed_memory()
+            release_freed_memory()  # what earlier cells freed would still count as resident
         self._cell, self._began, self._pairs = cell, None, []
         cost: Row = {}
         with (
@@ -62,12 +62,6 @@ class Meter:
 
 def _gpus() -> range:
     return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-
-
-def _release_freed_memory() -> None:
-    """Make glibc give back what earlier cells freed, which would still count as resident."""
-    with contextlib.suppress(AttributeError):  # another C library
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _reset_peak_memory() -> bool:

@@ -3,11 +3,9 @@
 import bisect
 import re
 from collections import defaultdict
-from contextlib import ExitStack
 from typing import Any
 
 import torch
-from accelerate.utils import align_module_device
 from torch import Tensor
 
 from pretrain.decoding.attention_rows import visit_attention
@@ -40,7 +38,7 @@ def look_inside(
         if call.stats is None:  # the layer has no decay
             return
         rate, exposure, clock = (call.arguments[x] for x in ("rate", "exposure", "clock"))
-        if (gate := _query_gate(call.encoding, rate)) is not None:
+        if (gate := call.encoding.query_gate(rate)) is not None:
             found["gate"].append(gate[0].mean(1).tolist())
             found["off"].append((rate[0] == 0).float().mean(1).tolist())
             by_token["gate"].append(gate[0].mean(0))
@@ -70,13 +68,6 @@ def look_inside(
         result["tokens"] = {name: _rounded(values) for name, values in means.items()}
         result["tokens"] |= {"place": shown, "text": pieces(tokenizer, [tokens[n] for n in shown])}
     return result
-
-
-def _query_gate(encoding: Any, rate: Tensor) -> Tensor | None:
-    with ExitStack() as stack:
-        for module in encoding.modules():  # a device map may have offloaded their parameters again
-            stack.enter_context(align_module_device(module))
-        return encoding.query_gate(rate)
 
 
 def _find(tokenizer: Any, tokens: list[int], needle: str) -> range:
