@@ -9,6 +9,7 @@ Llama. `train` takes one step and saves, `generate` writes 32 tokens, and `eval`
 import argparse
 import json
 import os
+import re
 import resource
 import shutil
 import subprocess
@@ -46,10 +47,15 @@ def cost(*words: object) -> Cost | None:
         start = time.perf_counter()
         child = subprocess.Popen(list(map(str, words)), stdout=out, stderr=errors)
         resource.prlimit(child.pid, resource.RLIMIT_DATA, (memory, memory))
-        _, status, usage = os.wait4(child.pid, 0)
+        peak = 0  # watched, since `eval` resets the kernel's own record of it
+        while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
+            found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text())
+            peak = max(peak, int(found[1]) if found else 0)
+            time.sleep(0.02)
+        _, status, usage = ended
         seconds, _, _ = time.perf_counter() - start, out.seek(0), errors.seek(0)
         if not status:
-            return Cost(seconds, usage.ru_maxrss * 1024 / 1e9, out.read())
+            return Cost(seconds, max(peak, usage.ru_maxrss) * 1024 / 1e9, out.read())
         if "allocate memory" not in (message := errors.read()):
             sys.exit(f"{child.args} failed:\n{message}")
     return None

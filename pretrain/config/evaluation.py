@@ -13,6 +13,7 @@ from .task_names import FILES, HARNESS, OwnTask, generates_text, own_task, parse
 from .whole_numbers import Tokens, Whole
 
 LONGEST = 1 << 24
+_LIMIT = re.compile(r"(cpu|\d{1,4})=(\d{1,15}(?:\.\d+)?[KMG]i?B)", re.IGNORECASE)
 
 
 def _task(text: str) -> str:
@@ -20,13 +21,23 @@ def _task(text: str) -> str:
     return text
 
 
+def device_limits(text: str) -> dict[int | str, str]:
+    """Parse a device map into each device's size. `auto` names none."""
+    limits: dict[int | str, str] = {}
+    for item in () if text == "auto" else text.split(","):
+        if not (match := _LIMIT.fullmatch(item.strip())):
+            raise ValueError(
+                f"cannot read {item!r}; give auto, or the memory that the weights may take on each "
+                "GPU and the CPU, as in 0=20GiB,1=20GiB,cpu=60GiB"
+            )
+        if (device := int(match[1]) if match[1].isdigit() else "cpu") in limits:
+            raise ValueError(f"names {device} twice; name each device once")
+        limits[device] = match[2]
+    return limits
+
+
 def _device_map(text: str) -> str:
-    """Check the form before a run trains. Only the machine that evaluates knows its devices."""
-    if not re.fullmatch(r"auto|(?i: *(cpu|\d+)=[\d.]+[KMG]i?B *(,|$))+", text):
-        raise ValueError(
-            f"cannot read the device map {text!r}; give auto, or the memory that the weights may "
-            "take on each GPU and the CPU, as in 0=20GiB,1=20GiB,cpu=60GiB"
-        )
+    device_limits(text)  # before a run trains. Only the machine that evaluates knows its devices
     return text
 
 

@@ -20,8 +20,8 @@ def publish(run_dir: Path, results: list[Row]) -> None:
         try:
             stack.enter_context(locked_in_turn(run_dir / EVALUATIONS_LOCK))
             path, now = run_dir / EVALUATIONS, {TIME: round(time.time(), 3)}
-            latest = {_key(row): without_cost(row) | now for row in read_rows(path)}
-            new = (x for x in results if latest.get(_key(x)) != without_cost(x) | now)
+            latest = {_key(row): _content(row | now) for row in read_rows(path)}
+            new = (x for x in results if latest.get(_key(x)) != _content(x | now))
             append_rows(path, (x | now for x in new))
             destinations = list(used_destinations(run_dir))
         except (OSError, UserError) as error:
@@ -33,6 +33,11 @@ def publish(run_dir: Path, results: list[Row]) -> None:
                 sync(destination_named(name, run_dir, uri))
             except UserError as error:
                 print(f"The results are not uploaded yet: {error}", file=sys.stderr)
+
+
+def _content(row: Row) -> Row:
+    """What makes a result new. Costs differ on every run, so only a first one does."""
+    return without_cost(row) | {"cost": bool(row.get("cost"))}
 
 
 def _key(row: Row) -> tuple[object, ...]:

@@ -77,4 +77,5 @@ def run_passages(
 
 def token_losses(model: Any, rows: list[list[int]]) -> Tensor:
     """Each token's loss, as [rows, tokens − 1]."""
-    return -score_targets(model, [x[:-1] for x in rows], [x[1:] for x in rows])[0].double()
+    # The last token is fed too, with any target, since dynamic RoPE scales by the whole length.
+    return -score_targets(model, rows, [x[1:] + x[:1] for x in rows])[0][:, :-1].double()

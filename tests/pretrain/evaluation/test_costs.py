@@ -8,8 +8,8 @@ import torch
 
 from decay_attention.cpu import backend
 from pretrain.decoding import prefill
-from pretrain.evaluation import cells, evaluated_model
-from pretrain.evaluation.tasks import costs
+from pretrain.evaluation import cells, evaluated_model, publishing
+from pretrain.evaluation.tasks import costs, perplexity
 from pretrain.runs.rows import read_rows
 from tests.pretrain.decoding.tiny import build, padded
 from tests.pretrain.evaluation.test_evaluate import ids, run
@@ -128,3 +128,21 @@ def test_running_out_of_memory_is_explained_and_loses_no_sample(
     assert "--batch-tokens 64" in message
     _, samples = run(model, tmp_path, *line, "--batch-tokens=64")
     assert (samples[:2], [x["length"] for x in samples]) == (kept, [32, 32, 64, 64])
+
+
+def test_a_run_gains_a_results_first_cost_and_no_other(tmp_path, monkeypatch):
+    monkeypatch.setattr(publishing, "used_destinations", lambda _: [])
+    result = {"step": 1, "task": "kv", "length": 64, "decoder": "greedy", "score": 50}
+    for cost in ({}, {}, {"cost": {"seconds": 1}}, {"cost": {"seconds": 2}}):
+        publishing.publish(tmp_path, [result | cost])
+    rows = read_rows(tmp_path / "evaluations.jsonl")
+    assert [row.get("cost") for row in rows] == [None, {"seconds": 1}]
+
+
+def test_chunked_losses_are_those_of_the_whole_text_under_dynamic_rope(monkeypatch):
+    monkeypatch.setattr(prefill, "CHUNK_TOKENS", 8)
+    scaling = {"rope_type": "dynamic", "factor": 4.0}
+    ours, whole = (build("llama", max_position_embeddings=8, rope_scaling=scaling) for _ in "ab")
+    tokens = torch.arange(20)[None]
+    expected = whole(tokens, labels=tokens).loss.item()
+    assert perplexity.token_losses(ours, tokens.tolist()).mean() == pytest.approx(expected, 1e-5)

@@ -222,7 +222,7 @@ def test_no_tensor_is_quadratic_in_the_length(kind):
         ("llama", "--task=kv --lengths=1k --top-k=5", "give a temperature above 0"),
         ("llama", "--task=kv --lengths=1k --temperature=1 --top-p=2", "--top-p is '2'"),
         ("llama", "--task=salience --lengths=1k --temperature=1", "no task generates text"),
-        ("llama", "--task=kv --lengths=1k --device-map=cpu", "cannot read the device map 'cpu'"),
+        ("llama", "--task=kv --lengths=1k --device-map=cpu", "cannot read 'cpu'; give auto"),
         ("gpt2", "--task=kv --lengths=2k", "has 1,024 positions"),
     ],
 )
