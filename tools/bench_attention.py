@@ -1,6 +1,6 @@
 """Check decay attention against float64, then time it beside every peer present.
 
-    python tools/bench_attention.py [--sections schedule pruned unpruned growth decoding]
+    python tools/bench_attention.py [--sections schedule pruned shorter unpruned growth decoding]
 
 It needs only torch and triton, and runs from a bare checkout. Times are forward plus backward,
 schedule included, except in `decoding`. They are on all cores or on one GPU, and the sides of a
@@ -33,15 +33,18 @@ ON_GPU = DEVICE.type == "cuda"
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 ERROR_LIMIT = 2e-2 if ON_GPU else 2e-5
 TOLERANCE = 1e-5
-DECODING_TARGETS = {"qdecay": 3, "alibi": 8}  # at 64K on the CPU, with no grouped heads
+# At 64K on the CPU, by workload and by the query heads that share a key/value head.
+DECODING_TARGETS = {("qdecay", 1): 3, ("qdecay", 4): 3, ("alibi", 1): 8, ("gape", 1): 5}
 Options = argparse.Namespace
 Rows = Iterator[list[str]]
 # What is timed, by workload and by who computes it: a function and its inputs.
 Sides = dict[tuple[str, str], tuple[Callable[..., Tensor], dict[str, Tensor]]]
 
 
-def inputs_of(options: Options, name: str, n: int, heads: int | None = None) -> dict[str, Tensor]:
-    return workload(name, n, heads or options.heads, options.head_size, DTYPE, DEVICE)
+def inputs_of(
+    options: Options, name: str, n: int, heads: int | None = None, dtype: torch.dtype = DTYPE
+) -> dict[str, Tensor]:
+    return workload(name, n, heads or options.heads, options.head_size, dtype, DEVICE)
 
 
 def step(function: Callable[..., Tensor], inputs: dict[str, Tensor]) -> list[Tensor]:
@@ -91,12 +94,17 @@ def best_times(sides: Sides, heads: int, rounds: int) -> dict[tuple[str, str], f
 
 
 def race(
-    options: Options, names: Iterable[str], n: int, tolerance: float, rounds: int
+    options: Options,
+    names: Iterable[str],
+    n: int,
+    tolerance: float,
+    rounds: int,
+    dtype: torch.dtype = DTYPE,
 ) -> Iterator[tuple[str, float, dict[str, float]]]:
     """Yield each workload, our best time, and the peers' best times for as many heads."""
     sides: Sides = {}
     for name in names:
-        inputs = inputs_of(options, name, n)
+        inputs = inputs_of(options, name, n, dtype=dtype)
         sides[name, "ours"] = functools.partial(attention, tolerance=tolerance), inputs
         if ON_GPU and not tolerance and name in options.flex:
             sides[name, "flex"] = flex, inputs
@@ -152,6 +160,18 @@ def pruned(options: Options) -> Rows:
         yield [name, f"{n:,}", _share(pairs, n), _time(ours), _times(peers), f"{ratio:.1f}×"]
 
 
+def shorter(options: Options) -> Rows:
+    """`qdecay` at lengths where less has faded, beside causal attention with no bias."""
+    yield ["length", "dtype", "ours", "peers", "faster than the best by"]
+    cases = [(128, DTYPE, 30), (16, DTYPE, 8), (4, DTYPE, 2)]
+    cases += [(16, torch.bfloat16, 2), (4, torch.bfloat16, 1)] * (not ON_GPU)
+    for divisor, dtype, rounds in cases:
+        n = max(1, options.length // divisor)
+        ((_, ours, peers),) = race(options, ["qdecay"], n, TOLERANCE, rounds, dtype)
+        ratio = min(peers.values(), default=math.nan) / ours
+        yield [f"{n:,}", str(dtype), _time(ours), _times(peers), f"{ratio:.2f}×"]
+
+
 def unpruned(options: Options) -> Rows:
     """With nothing pruned. Only flex has the same bias; the other peers have none."""
     yield ["workload", "length", "tolerance", "ours", "peers", "our time over theirs"]
@@ -186,7 +206,9 @@ def decoding(options: Options) -> Rows:
     n, heads = options.length, options.heads
     cases = [(name, heads, False) for name in (*STANDARD, "rate0")]
     if heads % 4 == 0 and heads > 4:
-        cases += [(name, heads // 4, dealt) for name in DECODING_TARGETS for dealt in (False, True)]
+        cases += [
+            (name, heads // 4, dealt) for name in ("qdecay", "alibi") for dealt in (False, True)
+        ]
     for name, kv_heads, dealt in cases:
         inputs = workload(name, n, heads, options.head_size, DTYPE, DEVICE, kv_heads=kv_heads)
         if dealt:  # each group gets a gentle slope, as with model.slope_order=balanced
@@ -197,8 +219,8 @@ def decoding(options: Options) -> Rows:
             sys.exit(f"a decoding step of {name} does not match float64, so it was not timed")
         rounds = [steps.seconds() for _ in range(options.rounds)]
         ours, sdpa = (min(times) for times in zip(*rounds, strict=True))
-        judged = kv_heads == heads and n == 65_536 and not ON_GPU
-        target = DECODING_TARGETS.get(name) if judged else None
+        judged = n == 65_536 and not ON_GPU
+        target = DECODING_TARGETS.get((name, heads // kv_heads)) if judged else None
         yield [
             name + ", slopes dealt out" * dealt,
             str(kv_heads),
@@ -236,7 +258,7 @@ def _times(peers: dict[str, float]) -> str:
 
 
 def main() -> None:
-    sections = {x.__name__: x for x in (schedule, pruned, unpruned, growth, decoding)}
+    sections = {x.__name__: x for x in (schedule, pruned, shorter, unpruned, growth, decoding)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--sections", nargs="*", choices=sections, default=list(sections), help="after the check")

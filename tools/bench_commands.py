@@ -46,7 +46,8 @@ def cost(*words: object) -> Cost | None:
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         start = time.perf_counter()
         child = subprocess.Popen(list(map(str, words)), stdout=out, stderr=errors)
-        resource.prlimit(child.pid, resource.RLIMIT_DATA, (memory, memory))
+        if words[:2] == STOCK:  # it holds all the logits, and should fail before the machine does
+            resource.prlimit(child.pid, resource.RLIMIT_DATA, (memory, memory))
         peak = 0  # watched, since `eval` resets the kernel's own record of it
         while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
             found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text())

@@ -18,6 +18,7 @@ from .tiles import STRIP, Decay, Tables, Tiles, lead_and_lag, take
 
 _DIAGONAL = 128  # the size of the tiles on it
 _SHORT = 1024  # up to so many keys, rectangles cost more than they prune, so there is one such tile
+_UNPRUNED = 512  # in a tile no larger, finding the keys to skip costs more than it saves
 _VECTOR = 16  # a strip skips keys this many at a time, so that its rows fill whole registers
 # Queries share a tile if they have the same grade, √(need / _GRAIN) rounded up. A finer grain
 # computes fewer pairs that no query needs, but gathers each key more often.
@@ -27,7 +28,7 @@ _FEW_KEYS = 256  # too few to repay visiting the queries once for each class of 
 _TALLEST, _WIDEST = 2048, 4096  # larger tiles are cut, so that threads can share them
 # What a batch of several tiles may hold: numbers in its q and k, and pairs.
 _BATCH_NUMBERS, _BATCH_PAIRS = 1 << 19, 1 << 21
-_BATCH_TOKENS = 4096  # on the diagonal
+_BATCH_TOKENS = 8192  # on the diagonal; half that if pruned, since its tiles share their starts
 
 
 def diagonal_tiles(block: Block, tables: Tables, floor: Tensor | None = None) -> Iterator[Tiles]:
@@ -47,6 +48,7 @@ def diagonal_tiles(block: Block, tables: Tables, floor: Tensor | None = None) ->
         )
         starts = _strip_starts(block, tables, floor, Tiles(rows, columns))
         size = _BATCH_TOKENS * (1 if tables.q.is_cpu else 8) // tiles.shape[1]
+        size = max(1, size // 2) if tiles.shape[1] > _UNPRUNED else size
         for *batch, own in zip(*(x.split(size) for x in (rows, columns, starts)), strict=True):
             yield Tiles(batch[0], batch[1], starts=own.amin(0).tolist())
 
@@ -55,7 +57,7 @@ def _strip_starts(block: Block, tables: Tables, floor: Tensor | None, tiles: Til
     """[tiles, strips]: the first column that any query of a strip needs."""
     rows, columns = tiles[:2]
     tops = torch.arange(0, rows.shape[1], STRIP, device=rows.device)
-    if len(tops) <= _DIAGONAL // STRIP:  # too little to gain
+    if rows.shape[1] <= _UNPRUNED:
         return torch.zeros_like(tops).expand(len(rows), -1)
     # A row needs no column where one of these is below its limit.
     limits = [(tables.key_doc, take(tables.query_doc, rows))]

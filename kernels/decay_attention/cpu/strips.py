@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
 from ..block import Gradients, Partial
@@ -25,10 +26,9 @@ def strips_backward(tables: Tables, tiles: Tiles, upstream: Rows) -> Gradients:
         own = Rows._make(x if x is None else x[:, rows] for x in upstream)
         gradients = dense_backward(strip, own, tables.learned_clock)
         of_queries.append(gradients[:3])
-        of_keys = of_keys or [
-            x if x is None else x.new_zeros(*tiles.columns.shape, *x.shape[2:])
-            for x in gradients[3:]
-        ]
+        if not of_keys:  # the last strip's keys end where the tile's do
+            of_keys = [_from_column_0(x, keys.start) for x in gradients[3:]]
+            continue
         for total, part in zip(of_keys, gradients[3:], strict=True):
             if total is not None:
                 total[:, keys].add_(part)
@@ -41,8 +41,8 @@ def pairs_in_strips(tiles: Tiles) -> int:
 
 
 def _spans(tiles: Tiles) -> Iterator[tuple[slice, slice]]:
-    """Yield each strip's rows and columns."""
-    for index, start in enumerate(tiles.starts):
+    """Yield each strip's rows and columns, last strip first."""
+    for index, start in reversed(list(enumerate(tiles.starts))):
         end = min((index + 1) * STRIP, tiles.rows.shape[1])
         yield slice(index * STRIP, end), slice(start, end)
 
@@ -79,6 +79,10 @@ def _strips(tables: Tables, tiles: Tiles) -> Iterator[Dense]:
         yield strip
 
 
+def _from_column_0(x: Tensor | None, start: int) -> Tensor | None:
+    return x if x is None or not start else pad(x, (0, 0) * (x.ndim - 2) + (start, 0))
+
+
 def _stacked(strips: Iterable[Iterable[Any]]) -> list[Any]:
-    """Join the strips' results, field by field."""
-    return [None if x[0] is None else torch.cat(x, 1) for x in zip(*strips, strict=True)]
+    """Join the strips' results, which come last first, field by field."""
+    return [None if x[0] is None else torch.cat(x[::-1], 1) for x in zip(*strips, strict=True)]

@@ -39,7 +39,7 @@ def test_pruned_strips_match_float64_however_heads_are_grouped(n, heads, room, w
     if "exposure" in inputs:
         inputs["exposure"] = 0.3 + inputs["exposure"]
     with (
-        mock.patch.object(cpu_schedule, "_BATCH_TOKENS", room * n),
+        mock.patch.multiple(cpu_schedule, _BATCH_TOKENS=2 * room * n, _UNPRUNED=0),
         mock.patch.object(cpu_backend, "_is_plain", return_value=False),
     ):
         assert_matches(run(inputs, backend="cpu", window=window), exact(inputs, window=window))
