@@ -34,11 +34,11 @@ def test_pairs_are_the_kernels_own_and_cover_every_weight_that_matters(
     monkeypatch.setattr(backend, "forward", counting)
     line = ["--task=perplexity", "--lengths=2101", "--samples=2", f"--corpus={texts}"]
     _, samples = run(saved("alibi", num_hidden_layers=1), tmp_path, *line)
-    (cost,), dense = costs_in(tmp_path), 2 * 4 * 2100 * 2101 / 2  # samples, heads and a triangle
+    (cost,), dense = costs_in(tmp_path), 2 * 4 * 2101 * 2102 / 2  # samples, heads and a triangle
     assert cost["pairs"] == pytest.approx(sum(counted) / dense, rel=1e-4)
     assert f"{cost['pairs']:.1%}" in capsys.readouterr().out
     model = build("alibi", num_hidden_layers=1)
-    texts = (ids(x["prompt"] + x["answers"][0])[:, :-1] for x in samples)
+    texts = (ids(x["prompt"] + x["answers"][0]) for x in samples)
     needed = sum((model(x, output_attentions=True).attentions[0] > 1e-5).sum() for x in texts)
     assert needed / dense < cost["pairs"] < 1
 
