@@ -57,8 +57,9 @@ def _normaliser(logits: Tensor, targets: Tensor, real_rows: int) -> Tensor:
 def _logit_gradient(
     logits: Tensor, targets: Tensor, lse: Tensor, real_rows: int, d_lse: Tensor | None
 ) -> Tensor:
+    """Return the loss's gradient for the logits. In float32 it overwrites them."""
     rows = torch.arange(logits.shape[1], device=logits.device)
-    gradient = (logits - lse[:, None]).exp_().masked_fill_(rows >= real_rows, 0)
+    gradient = logits.float().sub_(lse[:, None]).exp_().masked_fill_(rows >= real_rows, 0)
     if d_lse is not None:
         gradient *= d_lse[:, None]
     if torch.compiler.is_compiling():  # fuses into one pass, which a scatter would not
@@ -109,7 +110,9 @@ class _ChunkedLoss(torch.autograd.Function):
                 lse = lse.where(counted[chunk], math.inf)  # no probability, and so no gradient
                 d_logits = logit_gradient(logits, targets[chunk], lse, real_rows, d_lse)
                 torch.mm(d_logits, weight, out=d_hidden[chunk])
-                if d_weight is not None:
+                if d_weight is not None and d_logits.dtype == d_weight.dtype:
+                    d_weight.addmm_(d_logits.T, hidden[chunk])  # with no copy of the weight's size
+                elif d_weight is not None:
                     d_weight += d_logits.T @ hidden[chunk]
                 elif weight.requires_grad:
                     d_weight = (d_logits.T @ hidden[chunk]).float()
