@@ -1,1 +1,1 @@
-"""The stored format of a data set. docs/shards.md describes it."""
+"""The stored format of a data set. data_prep/README.md describes it."""
