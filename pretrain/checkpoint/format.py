@@ -1,4 +1,4 @@
-"""Read a checkpoint, in any process. docs/checkpoints.md describes the format.
+"""Read a checkpoint, in any process. pretrain/checkpoint/README.md describes the format.
 
 It is safetensors and JSON. torch.distributed.checkpoint keeps its index in a pickle, and opening
 someone's checkpoint must not run their code.
