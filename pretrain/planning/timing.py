@@ -1,4 +1,4 @@
-"""The time of a step, by the model in docs/planning.md. No GPU has checked it."""
+"""The time of a step, by the model in pretrain/planning/README.md. No GPU has checked it."""
 
 from typing import NamedTuple
 
