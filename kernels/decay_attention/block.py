@@ -214,7 +214,7 @@ def cutoffs(block: Block, rate: Tensor) -> Tensor | float:
     """How far below its row's log-sum-exp a logit must lie for its key to be dropped.
 
     Where the weights of the far keys are under a geometric series, those count as 1 + 1 / rate
-    keys and not as n. All of a block must then use one ceiling. docs/attention.md has the proof.
+    keys and not as n. All of a block must then use one ceiling. The README has the proof.
     """
     if block.tail == math.inf:
         return block.cutoff

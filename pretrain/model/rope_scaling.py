@@ -1,4 +1,4 @@
-"""RoPE's frequencies, and the ways to stretch them. docs/encodings.md has the formulas.
+"""RoPE's frequencies, and the ways to stretch them. docs/configuration.md has the keys.
 
 Each rounds to float32 where transformers does, so that a stock Llama turns by the same angles: at
 position 64K, the last bit of a frequency is 0.004 radians.

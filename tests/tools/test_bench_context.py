@@ -1,4 +1,4 @@
-"""tools/bench_context.py, and through it the bytes that docs/context-parallelism.md states."""
+"""tools/bench_context.py, and through it the bytes that decay_attention's README.md states."""
 
 import importlib
 import sys

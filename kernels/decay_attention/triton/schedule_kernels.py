@@ -103,7 +103,7 @@ def measure_queries_kernel(
     scale, cutoff, tail, m, n, offset, group, classes, undecayed, shortest, chunks, window,
     D: tl.constexpr, EXPOSED: tl.constexpr, CAUSAL: tl.constexpr,
 ):  # fmt: skip
-    """Each query's ceiling, reach and class. docs/attention.md has the bound and its proof."""
+    """Each query's ceiling, reach and class. ../README.md has the bound and its proof."""
     batch, head, row = place()
     queries = _chunk(m)
     longest_key, exposures = 0.0, 0.0
