@@ -61,9 +61,9 @@ def add_corpus(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--skip-bad", action="store_true", help="go on past a bad record")
 
 
-def add_site(parser: argparse.ArgumentParser) -> None:
+def add_site(parser: argparse.ArgumentParser, shown: str = "the scripts") -> None:
     parser.add_argument("--site", metavar="FILE", help="a site profile (default: Slurm's defaults)")
-    parser.add_argument("--dry-run", action="store_true", help="print the scripts, and queue none")
+    parser.add_argument("--dry-run", action="store_true", help=f"print {shown}, and queue nothing")
 
 
 def add_part(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,5 @@
 import argparse
+import functools
 import json
 from pathlib import Path
 
@@ -9,19 +10,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from pretrain.slurm.record import job_owners, runs_in
-    from pretrain.slurm.status import describe, run_status
+    from pretrain.slurm.record import Submission, runs_in
+    from pretrain.slurm.status import describe, describe_sweep, run_status
+    from slurm_helpers import commands
 
-    runs = runs_in(options.run_dir)
-    statuses = {folder: run_status(folder) for folder in job_owners(options.run_dir)}
+    folder, queue_of = options.run_dir, functools.cache(commands.queue)  # one squeue for all
+    runs = {x: run_status(x, queue_of) for x in runs_in(folder)}
+    has_own_jobs = folder not in runs and Submission.load(folder).stages
+    own = run_status(folder, queue_of).stages if has_own_jobs else []
     if not options.json:
-        blocks = ("\n".join([str(x), *describe(status)]) for x, status in statuses.items())
-        print(*blocks, sep="\n\n")
+        lines = describe(runs[folder]) if folder in runs else describe_sweep(runs, own)
+        print(folder, *lines, sep="\n")
         return
     # A line is always a run's, so the sweep's own job is a field of each.
-    own = [status.stages[0]._asdict() for x, status in statuses.items() if x not in runs]
-    sweep = {"sweep_report": own[0]} if own else {}
-    for run_dir in runs:
-        status = statuses[run_dir]
+    sweep = next(({"sweep_report": x._asdict()} for x in own if x.label == "report"), {})
+    for run_dir, status in runs.items():
         stages = [stage._asdict() for stage in status.stages]
         print(json.dumps({"run_dir": str(run_dir), **status._asdict(), "stages": stages} | sweep))

@@ -5,59 +5,77 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pretrain.cli.arguments import add_config, add_site, add_steering, steering_of
+from pretrain.errors import UserError
 from slurm_helpers.job import CARRIER
 
 if TYPE_CHECKING:
+    from pretrain.config import Config
     from pretrain.slurm.batch import Outcome
-    from pretrain.slurm.submit import Chain
-    from pretrain.slurm.sweep_report import SweepReport
+    from pretrain.slurm.site import SiteProfile
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     add_site(parser)
     add_steering(parser)
+    parser.add_argument(
+        "--prepare-only", action="store_true", help="queue only the jobs that prepare the data"
+    )
 
 
 def run(options: argparse.Namespace) -> None:
     from pretrain.runs.loading import load_config
     from pretrain.slurm.site import load_site
 
+    if options.prepare_only and (flags := steering_of(options).flags()):
+        raise UserError(f"--prepare-only trains nothing; leave out {' '.join(flags)}")
     config, site = load_config(options.config, options.overrides), load_site(options.site)
+    if options.prepare_only:
+        return _prepare(config, site, options.dry_run)
 
-    from pretrain.slurm.submit import Chain
-
-    submit_all([Chain(config, site, steering_of(options))], options.dry_run)
-
-
-def submit_all(chains: list["Chain"], dry_run: bool, report: "SweepReport | None" = None) -> None:
     from pretrain.pipeline.stages import check_shared_data
+    from pretrain.slurm.submit import RunChain
 
-    check_shared_data(chain.stages for chain in chains)
-    if report and not dry_run:
-        report.check()
+    chain = RunChain(config, site, steering_of(options))
+    check_shared_data([chain.stages])
+    if options.dry_run:
+        return print_scripts(chain.write_scripts())
+    chain.check()
+    print(chain.owner)
+    print_outcomes(chain.submit(), config.init_from)
+
+
+def _prepare(config: "Config", site: "SiteProfile", dry_run: bool) -> None:
+    from pretrain.pipeline.stages import check_shared_data, plan_data
+    from pretrain.slurm.batch import machines_of
+    from pretrain.slurm.submit import DataChain
+
+    if not (stages := plan_data(config, machines_of(site))):
+        return print("The data is prepared already, so nothing was queued.")
+    check_shared_data([stages])
+    chain = DataChain(config, site, stages)
     if dry_run:
-        scripts = [path for chain in chains for path in chain.write_scripts()]
-        print_scripts(scripts + (report.write_scripts() if report else []))
-        return
-    for number, chain in enumerate(chains):
-        chain.check(chains[:number])
-    for chain in chains:
-        print(chain.config.run_dir)
-        print_outcomes(chain.submit(), chain.config.init_from)
-    if report:
-        print(report.owner)
-        print_outcomes([report.submit()])
+        return print_scripts(chain.write_scripts())
+    outcomes = chain.submit()
+    print(chain.owner)
+    print_outcomes(outcomes)
 
 
 def print_scripts(paths: list[Path]) -> None:
-    scripts = "\n".join(path.read_text(encoding="utf-8") for path in paths)
-    print(scripts, end="")
+    print("\n".join(path.read_text(encoding="utf-8") for path in paths), end="")
     advice = "To queue by hand, sbatch each once the one before it is done:"
     print(f"Nothing was queued. {advice if paths else 'All is done.'}", file=sys.stderr)
     print(*(f"  {path}\n" for path in paths), sep="", end="", file=sys.stderr)
+    print_secrets_to_export(paths)
+
+
+def print_secrets_to_export(paths: list[Path]) -> None:
+    scripts = "\n".join(path.read_text(encoding="utf-8") for path in paths)
     if names := dict.fromkeys(re.findall(rf"^export {CARRIER}(\w+)=", scripts, re.MULTILINE)):
-        print(f"They hold no secrets, so first export {', '.join(names)}.", file=sys.stderr)
+        print(
+            f"They hold no secrets: to sbatch one, first export {', '.join(names)}.",
+            file=sys.stderr,
+        )
 
 
 def print_outcomes(outcomes: list["Outcome"], init_from: Path | None = None) -> None:

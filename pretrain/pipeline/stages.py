@@ -70,24 +70,9 @@ def plan_stages(
     `others` are configs of the same run, which differ only in their evaluation.
     """
     cells = [config, *others]
-    needed = (
-        dict.fromkeys(x for cell in cells for x in downloads(cell)) if machines.are_offline else {}
-    )
-    if missing := [x.shown for x in needed if not x.is_staged]:
-        raise UserError(
-            f"the site is offline, and {', '.join(missing)} is not in {config.staging_dir}; "
-            "run `pretrain fetch` with this config first"
-        )
-    check_run_folder(config.run_dir)
-    preparations = {
-        name: preparation
-        for name, source in config.data.named_sources().items()
-        if (preparation := _preparation(config, source))
-    }
+    preparations = _preparations(cells, machines)
     check_training(config, preparations, machines.have_gpus, steering)
-    stages = [
-        x for name in preparations for x in _prepare(config, name, preparations[name], machines)
-    ]
+    stages = _data_stages(config, preparations, machines)
 
     run, target = config.run_dir, rewind_target(config, steering.rewind)
     newest = target or latest_checkpoint(run)
@@ -102,6 +87,14 @@ def plan_stages(
     stages.append(Stage("export", export, export.out, exported, run, ("train",)))
     evaluated = [cell for cell in cells if cell.evaluation.tasks]
     return stages + (_evaluate(evaluated, machines, step, trained) if evaluated else [])
+
+
+def plan_data(config: Config, machines: Machines) -> list[Stage]:
+    """The first of `plan_stages`, which prepare the data. Nothing later has to be able to run."""
+    if not any(source.inputs for source in config.data.named_sources().values()):
+        raise UserError("there is nothing to prepare; set data.inputs, or a source's `inputs`")
+    config = config.model_copy(update={"evaluation": EvaluationConfig(tasks=[])})
+    return _data_stages(config, _preparations([config], machines), machines)
 
 
 def check_evaluation_inputs(settings: EvaluationConfig) -> None:
@@ -198,6 +191,25 @@ def check_shared_data(plans: Iterable[list[Stage]]) -> None:
             )
 
 
+def _preparations(cells: list[Config], machines: Machines) -> dict[str, Preparation]:
+    """The work on each source that a run lacks, once its downloads and its folder are checked."""
+    config = cells[0]
+    needed = (
+        dict.fromkeys(x for cell in cells for x in downloads(cell)) if machines.are_offline else {}
+    )
+    if missing := [x.shown for x in needed if not x.is_staged]:
+        raise UserError(
+            f"the site is offline, and {', '.join(missing)} is not in {config.staging_dir}; "
+            "run `pretrain fetch` with this config first"
+        )
+    check_run_folder(config.run_dir)
+    return {
+        name: preparation
+        for name, source in config.data.named_sources().items()
+        if (preparation := _preparation(config, source))
+    }
+
+
 def _preparation(config: Config, source: SourceConfig) -> Preparation | None:
     """The work that makes a source's data set. None if it has no inputs, or was made from them."""
     if not source.inputs:
@@ -221,20 +233,19 @@ def _prepare_job(config: Config, source: SourceConfig) -> Prepare:
     )
 
 
-def _prepare(
-    config: Config, name: str, preparation: Preparation, machines: Machines
+def _data_stages(
+    config: Config, preparations: dict[str, Preparation], machines: Machines
 ) -> list[Stage]:
-    data, source = config.data, config.data.named_sources()[name]
-    work = _prepare_job(config, source)
-    for text in work.inputs:
-        _check_no_secret(text)
-    suffix, parts = (
-        f"-{name}" if data.sources else "",
-        min(len(preparation.tasks), machines.most_parts),
-    )
-    last = Stage(f"prepare{suffix}", work, source.path / MANIFEST, False, source.path)
-    last = last._replace(progress=preparation.work / "task-*|*.tar", recipe=preparation.recipe)
-    if parts == 1:
-        return [last]
-    first = last._replace(label=f"tokenize{suffix}", parts=parts)
-    return [first, last._replace(after=(first.label,))]
+    stages: list[Stage] = []
+    for name, preparation in preparations.items():
+        source, suffix = config.data.named_sources()[name], f"-{name}" * bool(config.data.sources)
+        work = _prepare_job(config, source)
+        for text in work.inputs:
+            _check_no_secret(text)
+        last = Stage(f"prepare{suffix}", work, source.path / MANIFEST, False, source.path)
+        last = last._replace(progress=preparation.work / "task-*|*.tar", recipe=preparation.recipe)
+        if (parts := min(len(preparation.tasks), machines.most_parts)) > 1:
+            stages.append(last._replace(label=f"tokenize{suffix}", parts=parts))
+            last = last._replace(after=(stages[-1].label,))
+        stages.append(last)
+    return stages

@@ -1,6 +1,7 @@
 """A grid of configs, each in a folder of its own under the config's `run_dir`."""
 
 import itertools
+import os
 import re
 import shlex
 import sys
@@ -11,7 +12,7 @@ from typing import Any
 import yaml
 
 from pretrain.config import Config
-from pretrain.config.redaction import redacted_override
+from pretrain.config.redaction import redacted, redacted_override
 from pretrain.config.run import INCIDENTAL, UNTRAINED, experiment_settings
 from pretrain.config.task_names import FILES
 from pretrain.errors import UserError
@@ -96,6 +97,27 @@ def by_run(cells: Sequence[Config]) -> list[list[Config]]:
     for cell in cells:
         runs.setdefault(cell.run_dir, []).append(cell)
     return list(runs.values())
+
+
+def find_baseline(text: str, runs: Sequence[Path]) -> Path:
+    """The run that `--baseline` names: by its folder, or by the keys in that folder's name.
+
+    The seed may be left out, since the report takes a run with all of its seeds.
+    """
+
+    def unseeded(run: Path) -> list[str]:
+        return [x for x in run.name.split(",") if not x.startswith("seed=")]
+
+    path, keys = Path(os.path.expanduser(text)).resolve(), set(map(_label, _split(text)))
+    found = [x for x in runs if x.resolve() == path or x.name == text] or [
+        x for x in runs if keys in (set(x.name.split(",")), set(unseeded(x)))
+    ]
+    if not found:
+        names = dict.fromkeys(",".join(unseeded(run)) or run.name for run in runs)
+        raise UserError(
+            f"--baseline {redacted(text)} is not a run of the sweep; give one of: {' '.join(names)}"
+        )
+    return found[0]
 
 
 def _grid(source: str, overrides: Sequence[str]) -> tuple[Config, list[tuple[str, ...]]]:

@@ -92,10 +92,11 @@ class Batch:
                 )
 
     @contextlib.contextmanager
-    def _recording(self) -> Iterator[Submission]:
+    def _recording(self, start: Submission | None = None) -> Iterator[Submission]:
         """Yield the owner's new record, and save it. An error cancels what the block queued."""
         self.write_scripts()
-        before, record = Submission.load(self.owner), Submission(cluster=self.site.cluster)
+        before, record = Submission.load(self.owner), start or Submission()
+        record.cluster = self.site.cluster
         try:
             yield record
         except BaseException:

@@ -26,7 +26,7 @@ class Entry(BaseModel):
 class Submission(BaseModel):
     format_version: Literal[1] = 1
     frozen: str = ""
-    """A digest of the config that the jobs run, and the flags of the training."""
+    """A digest of the config that the jobs run, and the training's flags; or a sweep's baseline."""
     cluster: str | None = None
     last_step: int = 0
     behind: Path | None = None
@@ -35,9 +35,13 @@ class Submission(BaseModel):
     pins: list[Path] = []
     """The files that keep the checkpoints which its jobs will read."""
 
+    @property
+    def trains(self) -> bool:
+        return any(entry.label == "train" for entry in self.stages)
+
     @classmethod
     def load(cls, run_dir: Path) -> "Submission":
-        path = run_dir / JOB_FILES / "jobs.json"
+        path = record_path(run_dir)
         try:
             return cls.model_validate_json(path.read_bytes()) if path.exists() else cls()
         except ValidationError:
@@ -51,8 +55,12 @@ class Submission(BaseModel):
                 file.unlink()
 
     def save(self, run_dir: Path) -> None:
-        with atomic_file(run_dir / JOB_FILES / "jobs.json") as file:
+        with atomic_file(record_path(run_dir)) as file:
             file.write(self.model_dump_json(indent=1).encode())
+
+
+def record_path(folder: Path) -> Path:
+    return folder / JOB_FILES / "jobs.json"
 
 
 def owner_key(folder: Path) -> str:
@@ -66,13 +74,16 @@ def runs_in(folder: Path) -> list[Path]:
     def is_run(path: Path) -> bool:
         return (path / IDENTITY).exists() or any(path.glob(f"{JOB_FILES}/frozen-*"))
 
-    runs = [folder] if is_run(folder) else sorted(filter(is_run, folder.glob("*/")))
+    if (folder / IDENTITY).exists() or Submission.load(folder).trains:
+        return [folder]
+    # A sweep's folder has an archive too, after `submit --prepare-only` or `--dry-run` on it.
+    runs = sorted(filter(is_run, folder.glob("*/"))) or [folder] * is_run(folder)
     if not runs:
         raise UserError(f"{folder} has been neither submitted nor trained; give a run's run_dir")
     return runs
 
 
 def job_owners(folder: Path) -> list[Path]:
-    """The folders with jobs: `runs_in`, and then a sweep's own, if its report was queued."""
+    """The folders with jobs: `runs_in`, and then a sweep's own, if any was queued for it."""
     runs = runs_in(folder)
     return runs + [folder] * (folder not in runs and bool(Submission.load(folder).stages))

@@ -1,8 +1,10 @@
-"""How a run stands, from its folder and from Slurm's queue."""
+"""How a run or a sweep stands, from its folder and from Slurm's queue."""
 
 import itertools
+import shlex
 import statistics
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
@@ -42,12 +44,14 @@ class RunStatus(NamedTuple):
     seconds_left: float | None  # of training, at its recent pace
 
 
-def run_status(run_dir: Path) -> RunStatus:
+def run_status(
+    run_dir: Path, queue_of: Callable[[str | None], list[commands.Queued]] = commands.queue
+) -> RunStatus:
     submission, started = Submission.load(run_dir), (run_dir / IDENTITY).exists()
     if not submission.stages and not started:
         return RunStatus([StageStatus("train", "unsubmitted")], 0, 0, None, None)
     rows, last_step = last_rows(run_dir, 50), submission.last_step
-    if started and not submission.stages:
+    if is_local := started and not submission.trains:
         settings = read_record(run_dir).parameters()
         last_step = min(
             int(x) for x in (settings["train.steps"], settings["train.stop_after"]) if x != "None"
@@ -61,11 +65,10 @@ def run_status(run_dir: Path) -> RunStatus:
     ]
     left = statistics.median(paces) * (last_step - step) if paces and step < last_step else None
 
-    queue = commands.queue(submission.cluster) if submission.stages else []
-    if submission.stages:
-        stages = [_of_job(run_dir, entry, queue) for entry in submission.stages]
-    else:
-        stages = [_of_local_run(run_dir, step >= last_step)]
+    queue = queue_of(submission.cluster) if submission.stages else []
+    stages = [_of_job(run_dir, entry, queue) for entry in submission.stages]
+    if is_local:
+        stages.append(_of_local_run(run_dir, step >= last_step))
     stages += [_of_pending(x, queue) for x in read_backlog(run_dir) if x.is_due or x.failure]
     return RunStatus(stages, step, last_step, loss, left)
 
@@ -73,17 +76,49 @@ def run_status(run_dir: Path) -> RunStatus:
 def describe(status: RunStatus) -> Iterator[str]:
     rows = [[x.label, x.state, x.job_id or "", x.restarts, x.detail] for x in status.stages]
     yield from aligned([["stage", "state", "job", "restarts", ""], *rows], right=(2, 3))
-    loss = "" if status.loss is None else f", loss {status.loss:.4f}"
-    left = (
-        f", {timedelta(seconds=round(status.seconds_left))} of training left"
-        if status.seconds_left
-        else ""
-    )
     if status.last_step or status.stages[0].state == "unsubmitted":  # not for `eval --site`
-        yield f"\nstep {status.step:,} of {status.last_step:,}{loss}{left}"
+        yield f"\n{_progress(status)}"
     for stage in status.stages:
         if stage.cause:
             yield f"\n{stage.label}: {stage.cause}"
+
+
+def describe_sweep(runs: dict[Path, RunStatus], own: list[StageStatus]) -> Iterator[str]:
+    """A line for each run, with the stage that it has come to, and for the sweep's `own` jobs."""
+    # Only the run that queued a shared preparation has its journal.
+    every = [*own, *(stage for status in runs.values() for stage in status.stages)]
+    failed = {x.job_id: x for x in every if x.job_id and x.state == "failed"}
+    current = {
+        run: _current([failed.get(x.job_id or 0, x) for x in status.stages])
+        for run, status in runs.items()
+    }
+    lines = [(x.name, current[x], _progress(runs[x]) if runs[x].last_step else "") for x in runs]
+    lines += [("the sweep", stage, "") for stage in own]
+    rows = [
+        [name, x.label, x.state, x.job_id or "", "; ".join(filter(None, (progress, x.detail)))]
+        for name, x, progress in lines
+    ]
+    yield from aligned([["run", "stage", "state", "job", ""], *rows], right=(3,))
+    counts = Counter(stage.state for stage in current.values())
+    yield f"\nRuns: {', '.join(f'{count} {state}' for state, count in counts.most_common())}."
+    yield from (f"\n{stage.label}: {stage.cause}" for stage in own if stage.cause)
+    if run := next((x for x in runs if current[x].cause and current[x] in runs[x].stages), None):
+        yield f"For a run's cause and log: pretrain status {shlex.quote(str(run))}"
+
+
+def _current(stages: list[StageStatus]) -> StageStatus:
+    """The stage that tells most: a failed one, a running one, the next one, or else the last."""
+    left = [stage for stage in stages if stage.state != "done"] or stages[-1:]
+    return min(left, key=lambda x: (x.state != "failed", x.state != "running"))
+
+
+def _progress(status: RunStatus) -> str:
+    parts = [f"step {status.step:,} of {status.last_step:,}"]
+    if status.loss is not None:
+        parts.append(f"loss {status.loss:.4f}")
+    if status.seconds_left:
+        parts.append(f"{timedelta(seconds=round(status.seconds_left))} of training left")
+    return ", ".join(parts)
 
 
 def _of_job(run_dir: Path, entry: Entry, queue: list[commands.Queued]) -> StageStatus:

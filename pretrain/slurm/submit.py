@@ -1,7 +1,6 @@
-"""Queue a run's unfinished stages as a chain of Slurm jobs."""
+"""`pretrain submit`: queue a run's unfinished stages, or only those that prepare its data."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,20 +16,39 @@ from pretrain.runs.folder import JOB_FILES
 from pretrain.runs.lock import lock_holder, locked
 from pretrain.runs.pins import pin
 from pretrain.tracking.address import URI_VARIABLE
-from slurm_helpers import commands
 from slurm_helpers.job import Job
-from slurm_helpers.journal import read_journals
 
-from .batch import Batch, Outcome, machines_of
+from .batch import Outcome, machines_of
+from .chain import Chain
 from .freezing import freeze_config, freeze_tasks, sqlite_stores
 from .parent import parent_job, pin_parent, with_init_step
-from .record import Entry, Submission, owner_key
+from .record import Submission, owner_key
 from .resources import slurm_job
 from .site import SiteProfile
 
 
-class Chain(Batch):
-    """A run's jobs, each behind those it needs. Making one checks all that needs no Slurm."""
+class DataChain(Chain):
+    """The jobs that prepare a run's data. A later `RunChain` waits for those still queued."""
+
+    def __init__(self, config: Config, site: SiteProfile, stages: list[Stage]) -> None:
+        run = config.run_dir
+        super().__init__(run, run / JOB_FILES, stages, site, _mounts(config, site))
+
+    def submit(self) -> list[Outcome]:
+        self.check_jobs()
+        with locked(self.folder):
+            before = Submission.load(self.owner)
+            live = self._live_jobs(before)
+            # The rest of the record stays, since the run may be training on its other sources.
+            with self._recording(before.model_copy(update={"stages": []})) as record:
+                outcomes = self._submit_stages(live, before, record)
+                ours = {x for stage in self.stages for x in (stage.label, stage.output)}
+                record.stages += [x for x in before.stages if ours.isdisjoint((x.label, x.output))]
+        return outcomes
+
+
+class RunChain(Chain):
+    """All of a run's jobs. Making one checks all that needs no Slurm."""
 
     def __init__(
         self,
@@ -38,10 +56,12 @@ class Chain(Batch):
         site: SiteProfile,
         steering: Steering = NO_STEERING,
         others: Sequence[Config] = (),
+        with_report: bool = True,
     ) -> None:
         """`others` are configs of the same run, which differ only in their evaluation."""
         self.config = config = with_init_step(config)
         run, stages = config.run_dir, plan_stages(config, machines_of(site), steering, others)
+        stages = [x for x in stages if with_report or x.label != "report"]
         frozen = freeze_config(config)
         digests = [frozen.digest, *(freeze_config(x).digest for x in others)]
         self._digest = " ".join([*digests, *steering.flags()])
@@ -52,7 +72,7 @@ class Chain(Batch):
         files = frozen.files | (_step_jobs(stages, site, mounts) if config.evaluation.every else {})
         super().__init__(run, run / JOB_FILES, stages, site, mounts, files, config.parallel.ranks)
 
-    def check(self, before: Sequence["Chain"] = ()) -> None:
+    def check(self, before: Sequence["RunChain"] = ()) -> None:
         """Refuse what Slurm would. The chains `before` will be queued by the time that this is."""
         if self.config.init_from not in [chain.owner for chain in before]:
             parent_job(self.config, self.site.cluster)
@@ -61,26 +81,17 @@ class Chain(Batch):
     def submit(self) -> list[Outcome]:
         with locked(self.folder):
             before = Submission.load(self.owner)
-            keys = tuple(owner_key(x.owner) for x in self.stages)
-            queued = commands.settled_queue(keys, self.site.cluster)
-            self.check_other_cluster(queued)
-            live = {job.name: job.id for job in queued}
+            live = self._live_jobs(before)
             self._check_live(before, live)
-            self._drop_finished_arrays(before, queued)
-            outcomes: dict[str, Outcome] = {}
             with self._recording() as record:
                 record.frozen, record.last_step = self._digest, self.config.train.last_step
                 record.pins = self._pin_steps()  # first, so that what is found next stays
                 parent = parent_job(self.config, self.site.cluster)
                 planned = planned_run(self.config)
                 record.behind = self.config.init_from if parent else before.behind
-                for stage in self.stages:
-                    behind = parent if stage.label == "train" else None
-                    after = [behind, *(outcomes[label].job_id for label in stage.after)]
-                    outcome = self._submit(stage, after, live, before, record)
-                    outcomes[stage.label] = outcome._replace(behind=behind)
+                outcomes = self._submit_stages(live, before, record, self._secrets, parent)
             planned.save()
-        return list(outcomes.values())
+        return outcomes
 
     def _pin_steps(self) -> list[Path]:
         pins, run_dir = pin_parent(self.config), self.config.run_dir
@@ -91,49 +102,6 @@ class Chain(Batch):
                 pins += pin(run_dir, job.step, job.out)
         return pins
 
-    def _submit(
-        self,
-        stage: Stage,
-        after: list[int | None],
-        live: dict[str, int],
-        before: Submission,
-        record: Submission,
-    ) -> Outcome:
-        """Queue a stage behind the jobs `after`, unless it is done or among the `live` jobs."""
-        known = next((x for x in before.stages if x.label == stage.label), None)
-        job = self.jobs.get(stage.label)
-        entry = Entry(label=stage.label, name=job.name if job else "", output=stage.output)
-        if job is None:
-            record.stages.append(known if known and known.output == stage.output else entry)
-            return Outcome(stage.label, "done")
-        job_id = live.get(job.name)
-        if job_id and set(after) & set(self._queued):
-            commands.cancel([job_id], self.site.cluster)  # the job that it waits for has failed
-            job_id = None
-        if job_id is None:
-            return self._queue(stage, record, list(filter(None, after)), self._secrets)
-        ours = stage.owner == self.owner or (known and known.files)
-        entry.job_id, entry.files = job_id, job.files if ours else None
-        record.stages.append(entry)
-        log = job.log(job_id) if ours else "another run's job"
-        return Outcome(stage.label, "already queued", job_id, log)
-
-    def _drop_finished_arrays(self, before: Submission, queued: list[commands.Queued]) -> None:
-        """Leave out each array whose next job is free to run. It has no output to show it done."""
-        names = {job.name for job in queued}
-        free = {job.name for job in queued if job.reason != "DependencyNeverSatisfied"}
-        for array, after in itertools.pairwise(self.stages):
-            if array.parts == 1 or array.done or self.jobs[array.label].name in names:
-                continue
-            known = [x for x in before.stages if x.label == array.label]
-            journals = [
-                j for x in known if x.files and x.job_id for j in read_journals(x.files, x.job_id)
-            ]
-            if self.jobs[after.label].name in free and all(
-                x.event == "completed" for x in journals
-            ):
-                del self.jobs[array.label]
-
     def _check_live(self, before: Submission, live: dict[str, int]) -> None:
         run_dir, train = self.config.run_dir, self.jobs.get("train")
         own = [job_id for name, job_id in live.items() if name.endswith(owner_key(run_dir))]
@@ -142,14 +110,6 @@ class Chain(Batch):
                 f"job {min(own)} is queued for {run_dir} with other settings; wait for it, or "
                 "end it with `pretrain cancel`"
             )
-        for stage in (stage for stage in self.stages if stage.recipe):
-            key = owner_key(stage.owner)
-            ours = f"{stage.recipe[:8]}-{key}"
-            if other := [n for x, n in live.items() if x.endswith(key) and not x.endswith(ours)]:
-                raise UserError(
-                    f"job {other[0]} is preparing {stage.owner} from other inputs or options; "
-                    "choose another path, or end that job"
-                )
         if train and train.name not in live and (job := lock_holder(run_dir)):
             raise UserError(f"{run_dir} is in use by {job}; wait for it, or end it")
 

@@ -11,7 +11,7 @@ from pretrain.runs.metrics import METRICS
 from slurm_helpers import commands
 
 from .batch import Batch, Outcome
-from .record import owner_key, runs_in
+from .record import Submission, owner_key, record_path, runs_in
 from .site import SiteProfile
 
 _LABEL = "report"
@@ -20,12 +20,13 @@ _LABEL = "report"
 class SweepReport(Batch):
     """A job that starts when the runs' jobs have ended, however: one failure hides no result."""
 
-    def __init__(self, sweep: Path, site: SiteProfile) -> None:
-        self._page = sweep / "report.html"
+    def __init__(self, sweep: Path, site: SiteProfile, baseline: Path | None = None) -> None:
+        self._page, self._baseline = sweep / "report.html", str(baseline or "")
+        work = Report(runs=[sweep], out=self._page, baseline=baseline)
         # An archive directly in `slurm/` would mark the sweep's folder as a run's.
         folder = sweep / JOB_FILES / _LABEL
         # Only its journal tells that it is done: the page may be an earlier job's.
-        stage = Stage(_LABEL, Report(runs=[sweep], out=self._page), folder / "never", False, sweep)
+        stage = Stage(_LABEL, work, folder / "never", False, sweep)
         super().__init__(sweep, folder, [stage], site, [sweep])
 
     def check(self) -> None:
@@ -40,16 +41,21 @@ class SweepReport(Batch):
             # All of them: a chain's last job is cancelled at one failure, while others still run.
             jobs = {job.id for job in queue if job.name.endswith(keys)}
             older = [job for job in queue if job.name == own.name]
+            before = Submission.load(self.owner)
+            is_same = before.frozen == self._baseline
             for job in older:
-                if job.state == "PENDING" and jobs <= job.waits_for:
+                if is_same and job.state == "PENDING" and jobs <= job.waits_for:
                     return Outcome(_LABEL, "already queued", job.id, own.log(job.id))
-            if not jobs and not older and self._is_current(runs):
+            if is_same and not jobs and not older and self._is_current(runs):
                 return Outcome(_LABEL, "done")
             commands.cancel([job.id for job in older], self.site.cluster)
-            with self._recording() as record:
+            live = {(job.id, job.name) for job in queue if job not in older}
+            preparing = [x for x in before.stages if (x.job_id, x.name) in live]
+            with self._recording(Submission(frozen=self._baseline, stages=preparing)) as record:
                 return self._queue(self.stages[0], record, sorted(jobs), even_if_failed=True)
 
     def _is_current(self, runs: list[Path]) -> bool:
-        inputs = (run / name for run in runs for name in (METRICS, EVALUATIONS))
+        inputs = [run / name for run in runs for name in (METRICS, EVALUATIONS)]
+        inputs.append(record_path(self.owner))  # a job with a new baseline may never have run
         changed = max((path.stat().st_mtime for path in inputs if path.exists()), default=0)
         return self._page.exists() and self._page.stat().st_mtime >= changed

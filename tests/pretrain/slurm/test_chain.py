@@ -3,11 +3,14 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
+from unittest.mock import ANY
 
 import psutil
 import pytest
@@ -196,7 +199,8 @@ def test_a_sweep_shares_its_preparation_and_cancel_spares_what_others_need(texts
     slurm("scancel", other)
     capsys.readouterr()
     assert main(["status", str(sweep)]) == 0
-    assert re.search(rf"{sweep}\nstage.*\nreport +cancelled +{report} ", capsys.readouterr().out)
+    status = capsys.readouterr().out
+    assert re.search(rf"\nthe sweep +report +cancelled +{report} .*\n\nRuns: 2 cancelled", status)
 
     # A grid that grows gets a new last job. It runs though none of the others succeeds.
     assert main([*line, "seed=0,1"]) == 0
@@ -218,6 +222,102 @@ def test_a_sweep_shares_its_preparation_and_cancel_spares_what_others_need(texts
     lines = map(json.loads, capsys.readouterr().out.splitlines())
     assert [x["sweep_report"]["state"] for x in lines] == ["done"] * 3
     assert SweepReport(sweep, SiteProfile()).submit().action == "done"
+    held = SiteProfile(cpu={"options": ["--hold"]})
+    for _ in range(2):  # a page with the old baseline is not done, even after a job for the new
+        outcome = SweepReport(sweep, held, sweep / "seed=0").submit()
+        assert outcome.action == "queued"
+        slurm("scancel", outcome.job_id)
+
+
+def test_a_sweep_waits_for_data_queued_alone_and_ends_in_one_report(texts, tmp_path, capsys):
+    sweep, site = tmp_path / "sweep", site_with(tmp_path, "cpu:\n  options: [--hold]\n")
+    keys = ["tiny", *SMALL, f"data.inputs={texts}", f"data.path={tmp_path}/data"]
+    keys += [f"run_dir={sweep}", "data.validation_share=0.2", "tracking.uri=off", site]
+    assert main(["submit", *keys, "--prepare-only"]) == 0
+    (prepare,) = map(int, slurm("squeue", "-h", "-o", "%i").split())
+    line = ["sweep", *keys, "model.encoding=rope,alibi", "evaluation.tasks=[perplexity]"]
+    line += ["evaluation.samples=2", "evaluation.lengths=[64]"]
+    assert main(line) == 0
+    replaced = jobs_of(sweep)["report"]
+    line += ["--baseline=model.encoding=alibi"]
+    assert main(line) == 0
+    report = jobs_of(sweep)["report"]
+    assert main(line) == 0
+    assert jobs_of(sweep) == {"prepare": prepare, "report": report}
+    assert ending(replaced) == ("CANCELLED", 0)
+    kinds = Counter(x.partition("-")[0] for x in slurm("squeue", "-h", "-o", "%j").split())
+    assert kinds == {"prepare": 1, "train": 2, "export": 2, "evaluate": 2, "report": 1}
+
+    def status():
+        capsys.readouterr()
+        assert main(["status", str(sweep)]) == 0
+        return [x.split() for x in capsys.readouterr().out.splitlines()[2:]]
+
+    runs = ["encoding=alibi", "encoding=rope"]
+    assert [x[:4] for x in status()[:2]] == [[x, "prepare", "pending", str(prepare)] for x in runs]
+    slurm("scontrol", "release", ",".join(slurm("squeue", "-h", "-o", "%i").split()))
+    assert ending(report) == ("COMPLETED", 0)
+    assert list(sweep.rglob("report.html")) == [sweep / "report.html"]
+    assert re.search("Paired differences from [^<]*alibi", (sweep / "report.html").read_text())
+    *lines, _, own, _, total = status()
+    for name, words in zip(runs, lines, strict=True):
+        job, loss = jobs_of(sweep / name)["evaluate"], read_metrics(sweep / name)[-1]["loss"]
+        assert " ".join(words) == f"{name} evaluate done {job} step 3 of 3, loss {loss:.4f}"
+    assert (own[2:], total) == (["report", "done", str(report)], ["Runs:", "2", "done."])
+    assert main(line) == main(["submit", *keys, "--prepare-only"]) == 0
+    assert not slurm("squeue", "-h")
+
+
+def test_each_run_of_a_sweep_shows_that_their_preparation_failed(tmp_path, capsys):
+    (tmp_path / "raw.jsonl").write_text('{"text": "fine"}\n{broken\n')
+    keys = [f"data.inputs={tmp_path}/raw.jsonl", f"data.path={tmp_path}/data", "seed=0,1"]
+    sweep, site = tmp_path / "a sweep", site_with(tmp_path, "cpu:\n  options: [--hold]\n")
+    assert main(["sweep", "tiny", *keys, f"run_dir={sweep}", site]) == 0
+    prepare = jobs_of(sweep / "seed=1")["prepare"]
+    slurm("scontrol", "release", prepare)
+    assert ending(prepare) == ("FAILED", 0)
+    capsys.readouterr()
+    assert main(["status", str(sweep)]) == 0
+    status = capsys.readouterr().out
+    assert re.findall(rf"\n(\S+) +prepare +failed +{prepare} ", status) == ["seed=0", "seed=1"]
+    assert main(shlex.split(status.rpartition(": pretrain ")[2])) == 0
+    assert "raw.jsonl, line 2: broken JSON" in capsys.readouterr().out
+    assert main(["cancel", str(sweep)]) == 0
+
+
+def test_data_queued_alone_joins_the_runs_other_jobs(texts, tmp_path, capsys):
+    run, site = tmp_path / "run", site_with(tmp_path, "cpu:\n  options: [--hold]\n")
+
+    def submit(name, *words):
+        keys = [f"data.sources.{name}.inputs={texts}", f"data.sources.{name}.path={run}-{name}"]
+        return main(["submit", "tiny", *keys, f"run_dir={run}", site, *words])
+
+    assert submit("a", "--prepare-only") == submit("a", "--prepare-only") == 0
+    (prepare,) = jobs_of(run).values()
+    assert [x[:2] for x in run_status(run).stages] == [("prepare-a", "pending")]
+    assert submit("a", "--prepare-only", "data.deduplicate=true") == 2
+    assert f"job {prepare} is preparing" in capsys.readouterr().err
+    assert submit("a") == 0
+    jobs = jobs_of(run)
+    assert f"afterok:{prepare}" in shown(jobs["train"])["Dependency"]
+
+    assert submit("b", "--prepare-only") == 0
+    assert jobs_of(run) == jobs | {"prepare-b": ANY}
+    assert submit("a", "train.lr=1") == 2  # the queued settings are still known
+    assert main(["cancel", str(run)]) == 0
+    assert not slurm("squeue", "-h")
+
+
+def test_a_run_trained_by_hand_shows_beside_its_preparation(texts, tmp_path):
+    keys = [f"data.inputs={texts}", f"data.path={tmp_path}/data", f"run_dir={tmp_path}/run"]
+    site = site_with(tmp_path, "cpu:\n  options: [--hold]\n")
+    assert main(["submit", "tiny", *keys, site, "--prepare-only"]) == 0
+    open_run_folder(load_config("tiny", keys), 0)
+    append_metrics(tmp_path / "run", {"step": 1, "loss": 5.0})
+    status = run_status(tmp_path / "run")
+    assert [x.label for x in status.stages] == ["prepare", "train"]
+    assert (status.step, status.last_step) == (1, 200)
+    assert main(["cancel", f"{tmp_path}/run"]) == 0
 
 
 def test_a_sweep_queues_one_training_for_two_evaluations_and_a_cell_behind_it(texts, tmp_path):
@@ -226,10 +326,11 @@ def test_a_sweep_queues_one_training_for_two_evaluations_and_a_cell_behind_it(te
     line = ["sweep", "tiny", *keys, site_with(tmp_path, "cpu:\n  options: [--hold]\n")]
     assert main(line) == 0
     child, parent = map(jobs_of, sorted(tmp_path.glob("sweep/init_from=*")))
-    assert list(parent) == ["prepare", "train", "export", "evaluate", "evaluate_2", "report"]
-    assert len({*parent.values(), *child.values()}) == 11
+    assert list(parent) == ["prepare", "train", "export", "evaluate", "evaluate_2"]
+    assert len({*parent.values(), *child.values()}) == 9
     assert f"afterok:{parent['train']}" in shown(child["train"])["Dependency"]
-    assert f"afterok:{parent['evaluate_2']}" in shown(parent["report"])["Dependency"]
+    report = jobs_of(tmp_path / "sweep")["report"]
+    assert f"afterany:{parent['evaluate_2']}" in shown(report)["Dependency"]
     assert main(line) == 0
     assert [child, parent] == list(map(jobs_of, sorted(tmp_path.glob("sweep/init_from=*"))))
     assert main(["cancel", f"{tmp_path}/sweep"]) == 0

@@ -10,7 +10,9 @@ import pytest
 from pretrain.checkpoint.finding import find_checkpoint
 from pretrain.cli.main import main
 from pretrain.config.files import shipped
+from pretrain.errors import UserError
 from pretrain.pipeline.stages import Machines, plan_stages
+from pretrain.pipeline.sweep import expand, find_baseline
 from pretrain.runs.loading import load_config
 from pretrain.slurm.site import seconds
 from tests.data_prep.sources.test_remote import site as web  # noqa: F401
@@ -61,6 +63,64 @@ def test_the_large_study_is_planned_and_scripted(texts, tmp_path, monkeypatch, c
     facts, score = (settings_of(tmp_path, scripts[x]) for x in ("tokenize-facts", "score"))
     assert facts["inputs"] == ["builtin:facts/documents=200000/length=4096"]
     assert score["settings"]["lengths"] == [4096, 8192, 16384, 32768, 65536]
+
+
+def test_a_sweeps_dry_run_sums_up_its_scripts(texts, tmp_path, capsys):
+    sweep = tmp_path / "run"
+    keys = [f"data.inputs={texts}", f"data.path={tmp_path}/data", "--site=gpu"]
+    assert dry_run(tmp_path, "125m", *keys, "data.tokenizer=bytes", "--prepare-only")[0] == 0
+    keys += [f"run_dir={sweep}", "data.tokenizer=bytes", "evaluation.jobs=3", "--dry-run"]
+    capsys.readouterr()
+    assert main(["sweep", "125m", *keys, "parallel.data=4,8", "seed=0,1"]) == 0
+    runs, kinds = (x.splitlines() for x in capsys.readouterr().out.split("\n\n"))
+    assert [x.split(maxsplit=1) for x in runs[2:]] == [
+        [x.name, "prepare, train, export, score, evaluate"] for x in sorted(sweep.glob("*=*"))
+    ]
+    scripts = {x.read_text(): x.stem for x in sweep.glob("*/slurm/*.sbatch")}
+    scripts[(sweep / "slurm/report/report.sbatch").read_text()] = "report"
+    rows = [x.split() for x in kinds[1:]]
+    assert [x[1] for x in rows].count("train") == 2
+    for count, kind, *options in rows:
+        alike = (x for x in scripts if scripts[x] == kind)
+        alike = (x for x in alike if all(f"#SBATCH {option}\n" in x for option in options))
+        assert len({re.search("--job-name=.*", x)[0] for x in alike}) == int(count)
+    assert sum(int(x[0]) for x in rows) == 1 + 4 * 4 + 1
+
+    assert main(["status", str(sweep)]) == 0  # though that folder has scripts of its own
+    assert "Runs: 4 unsubmitted." in capsys.readouterr().out
+
+
+def test_a_baseline_is_named_by_its_folder_or_by_its_keys(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    keys = ["run_dir=grid", "data.path=data", "model.encoding=rope+gape,rope", "seed=3,4"]
+    runs = [x.run_dir for x in expand("tiny", keys, on_one_machine=False)[1]]
+    for text, seed in {
+        "grid/encoding=rope,seed=4/": 4,
+        "encoding=rope,seed=4": 4,
+        "seed=4,model.encoding=rope": 4,
+        "encoding=rope": 3,
+    }.items():
+        assert find_baseline(text, runs) == tmp_path / "grid" / f"encoding=rope,seed={seed}"
+    for text in ("", "grid", "rope", "seed=3", "encoding=rope,seed=5"):
+        with pytest.raises(UserError, match=r"one of: encoding=rope\+gape encoding=rope$"):
+            find_baseline(text, runs)
+
+
+def test_preparing_alone_checks_only_what_it_needs(texts, data, tmp_path, capsys):
+    (tmp_path / "site.yaml").write_text("offline: true")
+    keys = [f"data.path={tmp_path}/data", f"--site={tmp_path}/site.yaml", "--prepare-only"]
+    keys += [f"staging_dir={tmp_path}/staged", "evaluation.corpus=az://box/unread"]
+    for words, message in [
+        ([f"data.path={data}"], "there is nothing to prepare"),
+        ([f"data.inputs={texts}", "--rewind=5"], "leave out --rewind=5"),
+        ([f"data.inputs={texts}", "data.tokenizer=some/model"], "the site is offline"),
+    ]:
+        assert dry_run(tmp_path, "64k-64xh100", *keys, *words) == (2, {})
+        assert message in capsys.readouterr().err
+    keys += [f"data.inputs={texts}", "data.tokenizer=bytes"]
+    assert dry_run(tmp_path, "64k-64xh100", *keys[:2], *keys[3:])[0] == 2
+    status, scripts = dry_run(tmp_path, "64k-64xh100", *keys)
+    assert (status, list(scripts)) == (0, ["prepare"])
 
 
 @pytest.mark.parametrize(

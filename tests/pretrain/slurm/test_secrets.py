@@ -121,8 +121,9 @@ def test_a_sweep_for_slurm_writes_and_prints_none(web, tmp_path, capfd):  # noqa
     printed = "".join(capfd.readouterr())
     assert len(list(out.glob("grid/*/slurm/frozen-*.tar.gz"))) == 3
     assert (leaks(out), SECRET in printed) == ([], False)
-    assert "export NCCL_SOCKET_IFNAME=ib0\n" in printed
-    assert "--container-env=NCCL_SOCKET_IFNAME,HF_TOKEN," in printed
+    scripts = "".join(x.read_text() for x in out.glob("grid/*/slurm/*.sbatch"))
+    assert "export NCCL_SOCKET_IFNAME=ib0\n" in scripts
+    assert "--container-env=NCCL_SOCKET_IFNAME,HF_TOKEN," in scripts
     assert "first export HF_TOKEN, UNHEARD_OF, https_proxy, MLFLOW_TRACKING_URI, AWS" in printed
     assert "SITE_SETUP" in printed.rpartition("first export")[2]
 
