@@ -101,14 +101,21 @@ def evaluate(
 
 
 def write_report(
-    runs: _Path | Sequence[_Path], *, out: _Path = "report.html", baseline: _Path | None = None
+    runs: _Path | Sequence[_Path] | Mapping[str, _Path | Sequence[_Path]],
+    *,
+    out: _Path = "report.html",
+    baseline: _Path | None = None,
 ) -> Path:
-    """Write one page that compares runs, as `pretrain report`, and return it."""
-    from pretrain.config.flags import from_flags, several
+    """Write one page that compares runs, as `pretrain report`, and return it.
+
+    `runs` may be a dict that names them, as in `{"RoPE": "runs/rope"}`.
+    """
+    from pretrain.config.flags import several
     from pretrain.jobs import Report
 
-    folders = list(map(_path, several(runs)))
-    job = from_flags(Report, runs=folders, out=_path(out), baseline=baseline and _path(baseline))
+    named = [(str(x), runs[x]) for x in runs] if isinstance(runs, Mapping) else [(None, runs)]
+    folders = [(name, _path(path)) for name, paths in named for path in several(paths)]
+    job = Report.from_flags(folders, out=_path(out), baseline=baseline and _path(baseline))
     _run(job)
     return job.out.absolute()
 

@@ -6,6 +6,7 @@ libraries inside `run`, so a mistake in an option is refused at once.
 
 import contextlib
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -211,11 +212,25 @@ class Report(Job):
     runs: Annotated[list[Path], Field(min_length=1)]
     out: Path
     baseline: Path | None = None
+    names: dict[Path, str] = {}
+
+    @classmethod
+    def from_flags(cls, runs: Sequence[tuple[str | None, str]], **flags: Any) -> Self:
+        """Take each of the `runs` as its name, or None, and its path."""
+        names: dict[str, str] = {}
+        for name, path in runs:
+            if name is None:
+                continue
+            if not name.strip():
+                raise UserError(f"the name of {path} is empty; give one, or only the path")
+            if names.setdefault(path, name) != name:
+                raise UserError(f"{path} is named both {names[path]!r} and {name!r}; give one name")
+        return from_flags(cls, runs=[path for _, path in runs], names=names, **flags)
 
     def run(self) -> None:
         from pretrain.report.report import write_report
 
-        folder = write_report(self.runs, self.out, self.baseline)
+        folder = write_report(self.runs, self.out, self.baseline, self.names)
         print(f"Wrote {self.out}. Its figures and tables are also in {folder}.")
 
 

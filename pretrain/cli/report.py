@@ -1,4 +1,5 @@
 import argparse
+import os
 from pathlib import Path
 
 
@@ -6,9 +7,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "runs",
         nargs="+",
-        type=Path,
-        metavar="RUN",
-        help="a run, a sweep, or an evaluation's folder",
+        type=_named_path,
+        metavar="[NAME=]RUN",
+        help="a run, a sweep, or an evaluation's folder, with any name to show it under",
     )
     parser.add_argument(
         "--out", type=Path, default=Path("report.html"), help="default: report.html"
@@ -17,11 +18,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--baseline",
         type=Path,
         metavar="RUN",
-        help="the run, with its other seeds, to compare with; default: plain RoPE, or the first",
+        help="the folder or name of the run to compare with; default: plain RoPE, or the first",
     )
 
 
 def run(options: argparse.Namespace) -> None:
     from pretrain.jobs import Report
 
-    Report(runs=options.runs, out=options.out, baseline=options.baseline).run()
+    Report.from_flags(options.runs, out=options.out, baseline=options.baseline).run()
+
+
+def _named_path(text: str) -> tuple[str | None, str]:
+    """Split `NAME=PATH`. Both may hold `=`, as a sweep's folders do: take the longest real path."""
+    splits = [(text[:n], text[n + 1 :]) for n, letter in enumerate(text) if letter == "="]
+    for name, path in [(None, text), *splits]:
+        if os.path.isdir(path := os.path.expanduser(path)):  # noqa: PTH112  # never raises
+            return name, path
+    return None, text

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from pretrain.evaluation.formatting import cost_text
 
+from .entries import entries_of, keys_of
 from .figures import tokens
 from .history import Key
 from .page import Page
-from .results import keys_of, named_entries
 from .runs import Group
 
 _TITLES = {
@@ -22,9 +22,9 @@ def add_costs(page: Page, groups: Sequence[Group]) -> None:
     keys = keys_of(groups)
     lengths = sorted({key.length for key in keys}, key=lambda n: n or 0)
     entries = [
-        (f"{task}: {name}", group, [Key(task, n, variant) for n in lengths])
+        (f"{task}: {entry.name}", entry.group, [entry.key(task, n) for n in lengths])
         for task in dict.fromkeys(key.task for key in keys)
-        for name, group, variant in named_entries(groups, [x for x in keys if x.task == task])
+        for entry in entries_of(groups, [x for x in keys if x.task == task])
     ]
     for measure, title in _TITLES.items():
         rows = [[name, *(_text(group, x, measure) for x in own)] for name, group, own in entries]

@@ -10,14 +10,14 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-# A name with dollar signs in it is no formula.
 STYLE: Any = {
-    "text.parse_math": False,
+    "text.parse_math": False,  # a name with dollar signs in it is no formula
+    "pdf.fonttype": 42,  # TrueType: publishers refuse the default, Type 3
     "font.size": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-_DASHES = ("-", "--", ":", "-.")
+_DASHES: Any = ("-", "--", ":", "-.", (0, (8, 2)), (0, (4, 1, 1, 1, 1, 1)))
 _WIDTH = 5.6  # inches: the text can be read on a phone, and two figures fit across a page
 
 
@@ -31,11 +31,21 @@ class Line(NamedTuple):
 
 
 def lines(
-    series: Sequence[Line], x: str, y: str, *, log: bool = False, marks: Sequence[int] | None = None
+    series: Sequence[Line],
+    x: str,
+    y: str,
+    *,
+    log: bool = False,
+    marks: Sequence[int] | None = None,
+    chance: dict[int, float] | None = None,
 ) -> Figure:
-    """Draw a line chart. With `marks`, the training lengths, x is a length in tokens."""
+    """Draw a line chart. With `marks`, the training lengths, x is a length in tokens.
+
+    `chance` is the score of a guess at each x.
+    """
     lengths, marks = marks is not None, sorted(set(marks or ()))
-    labels = [_wrapped(line.label, 56) for line in series] + ["training length"] * bool(marks)
+    labels = [wrapped(line.label, 56) for line in series]
+    labels += ["chance"] * bool(chance) + ["training length"] * bool(marks)
     columns = max(1, min(3, 62 // (max(map(len, labels)) + 7)))
     rows = math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
     figure = Figure(figsize=(_WIDTH, 3.4 + 0.21 * rows), layout="constrained")
@@ -43,7 +53,8 @@ def lines(
     for _, points, colour, dash, band, extremes in series:
         shade, marker = f"C{colour % 10}", "os^D"[colour // 10 % 4] if len(points) < 30 else ""
         own = list(points), list(points.values())
-        handles += axes.plot(*own, color=shade, ls=_DASHES[dash % 4], marker=marker, markersize=4)
+        style = _DASHES[dash % len(_DASHES)]
+        handles += axes.plot(*own, color=shade, ls=style, marker=marker, markersize=4)
         if extremes:
             pale = list(extremes), list(extremes.values())
             axes.plot(*pale, color=shade, alpha=0.35, linewidth=0.6, zorder=1)
@@ -51,6 +62,9 @@ def lines(
             axes.fill_between(
                 list(band), *zip(*band.values(), strict=True), color=shade, alpha=0.12, linewidth=0
             )
+    if chance:
+        guess = list(chance), list(chance.values())
+        handles += axes.plot(*guess, color="black", linewidth=1, linestyle=(0, (6, 3)), zorder=3)
     rules = [axes.axvline(mark, color="grey", linewidth=1, linestyle=":") for mark in marks]
     if lengths:
         ticks = sorted({*marks, *(tick for line in series for tick in line.points)})
@@ -94,7 +108,7 @@ def heat_maps(
             array, vmin=0, vmax=top, cmap=colours, aspect="auto", interpolation="nearest"
         )
         axes.set(xlabel=x, ylabel=y)
-        axes.set_title(_wrapped(title, 30), fontsize=9)
+        axes.set_title(wrapped(title, 30), fontsize=9)
         for axis, names in zip((axes.xaxis, axes.yaxis), ticks or (None, None), strict=True):
             if names:
                 axis.set_ticks(range(len(names)), names)
@@ -111,5 +125,6 @@ def tokens(length: int | None) -> str:
     return "" if length is None else f"{length // 1024}K" if length % 1024 == 0 else f"{length:,}"
 
 
-def _wrapped(label: str, width: int) -> str:
+def wrapped(label: str, width: int) -> str:
+    """Break a label into lines. Matplotlib's own wrapping takes dollar signs for a formula."""
     return textwrap.fill(label, width, max_lines=3, placeholder="…")

@@ -8,9 +8,9 @@ import numpy as np
 from pretrain.runs.evaluations import Variant
 from pretrain.runs.rows import Row
 
+from .entries import keys_of
 from .figures import Line, heat_maps, lines, tokens
 from .page import Page
-from .results import keys_of
 from .runs import Group
 from .seeds import kind_of
 
@@ -45,13 +45,13 @@ def add_inside(page: Page, groups: Sequence[Group]) -> None:
                     values = np.mean([np.array(row[name], float) for row in rows], 0)
                     label = f"{groups[n].name} at {tokens(rows[0]['length'])}"
                     series.append(Line(label, dict(enumerate(values.mean(1))), n))
-                    place = [groups[n].label, title, rows[0]["length"], name]
+                    place = [groups[n].name, title, rows[0]["length"], name]
                     table += [[*place, *index, float(x)] for index, x in np.ndenumerate(values)]
             if series:
                 page.figure(f"{title} {name}", lines(series, "layer", meaning))
         for n, (row, *_) in longest.items():
             with page.folded(f"{groups[n].name}: one prompt of {tokens(row['length'])} tokens"):
-                _pictures(page, f"{title} {groups[n].label}", row)
+                _pictures(page, f"{title} {groups[n].name}", row)
     if table:
         page.csv("inside", ["run", "task", "length", "measure", "layer", "head", "value"], table)
 

@@ -4,7 +4,6 @@ import base64
 import contextlib
 import csv
 import io
-import itertools
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,8 +16,11 @@ from matplotlib.figure import Figure
 from data_prep.atomic import atomic_file
 from pretrain.runs.evaluations import Variant
 
+from .columns import SettingColumns
+
 MISSING = "missing"
-_SCORE = re.compile(r"(×?[-\d.,e+]+)( [\[(].*)?")  # a number, and any interval or count of seeds
+MARK = "*"  # follows a difference whose interval excludes zero
+_SCORE = re.compile(r"(×?[-\d.,e+]+)(\*)?( [\[(].*)?")  # a number, any mark, any interval or notes
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, ""),
     autoescape=True,
@@ -29,8 +31,9 @@ _TEMPLATES = jinja2.Environment(
 
 
 class Page:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, columns: SettingColumns) -> None:
         self.path, self.folder = path, path.with_name(f"{path.stem}-files")
+        self._columns = columns
         self._blocks: list[dict[str, Any]] = []
         self._titles: dict[str, str] = {}  # by kind; they wait for something to stand under them
         self._files: dict[str, bytes | Iterable[Sequence[Any]]] = {}
@@ -44,6 +47,9 @@ class Page:
 
     def note(self, text: str) -> None:
         self._add("note", text=text)
+
+    def warning(self, text: str) -> None:
+        self._add("warning", text=f"Take care: {text}")
 
     @contextlib.contextmanager
     def folded(self, title: str, is_open: bool = False) -> Iterator[None]:
@@ -79,7 +85,7 @@ class Page:
 
     def csv(self, name: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         """Add a CSV file. Only `write` reads `rows`, so a long table is never in memory."""
-        self._files[f"{self._stem(name)}.csv"] = itertools.chain([header], rows)
+        self._files[f"{self._stem(name)}.csv"] = self._columns.added_to(header, rows)
 
     def write(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -14,12 +14,14 @@ from pretrain.runs.evaluations import Variant, basis_of, is_among
 from pretrain.runs.rows import Row
 
 from .curves import Curve, stack_seeds
+from .entries import Entry, entries_of
 from .history import Key, read_results
+from .names import UNTIL
 from .runs import Group, RunResults
 from .seeds import kind_of, mean_gain
 
 _Samples = dict[tuple[int, int], Row]  # by the sample's number and a hash of its text
-_BATCHES = ("data.", "train.seq_len", "train.global_batch", "init_from", "init.data_", "--change")
+_BATCHES = ("data.", "train.seq_len", "train.global_batch", "init_from", "init.data_", UNTIL)
 
 
 class Baseline:
@@ -32,21 +34,22 @@ class Baseline:
 
     def name_in(self, keys: Sequence[Key]) -> str:
         """The baseline's name, with its plainest variant if it has several among `keys`."""
-        variants = {x.variant for x in keys if self.group.rows(x)}
-        suffix = f", {min(variants, key=_plainness)}" if len(variants) > 1 else ""
-        if len(set(map(_scale, variants))) > 1:
-            suffix += ", or with a row's own length scale"
-        return self.group.name + suffix
+        entries = self._entries(keys)
+        name = entries[0].name if len(entries) > 1 else self.group.name
+        has_scales = len({_scale(x.variants[0]) for x in entries}) > 1
+        return name + ", or with a row's own length scale" * has_scales
 
     def key_for(self, group: Group, key: Key, keys: Sequence[Key]) -> Key | None:
         """What to compare a group's result with: the same task and length, decoded most plainly.
 
         Another group is compared under its own length scale, if the baseline has that too.
         """
-        variants = [x.variant for x in keys if x.task == key.task and self.group.rows(x)]
+        entries = self._entries([x for x in keys if x.task == key.task])
         if group is not self.group:
-            variants = [x for x in variants if _scale(x) == _scale(key.variant)] or variants
-        against = key._replace(variant=min(variants, key=_plainness, default=Variant()))
+            entries = [
+                x for x in entries if _scale(x.variants[0]) == _scale(key.variant)
+            ] or entries
+        against = entries[0].key(key.task, key.length)
         return None if group is self.group and key == against else against
 
     def difference(self, group: Group, key: Key, against: Key) -> Row | None:
@@ -93,6 +96,11 @@ class Baseline:
             return None
         gains = [Estimate(float(x), None, None) for x in curves[0].values[:, -1]]
         return over_seeds(gains)._asdict() | {"seeds": len(gains), "paired_by": "seed"}
+
+    def _entries(self, keys: Sequence[Key]) -> list[Entry]:
+        """The baseline's rows that have a score, the plainest first."""
+        entries = entries_of([self.group], list(filter(self.group.rows, keys)))
+        return sorted(entries, key=lambda entry: _plainness(entry.variants[0]))
 
     def _scores(self, run: RunResults, result: Row) -> _Samples:
         """The samples behind a result, if its evaluation was named or lies in the run's folder."""

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from pretrain.runs.rows import Row
 
 from .curves import Curve, read_curves, stack_seeds
 from .history import History, Key, history_of, read_results
-from .names import names_of
+from .names import earlier_settings, names_of, short_texts
 from .seeds import mean_score
 
 
@@ -84,9 +84,20 @@ class RunResults(NamedTuple):
 
 
 class Group(NamedTuple):
-    label: str  # from the runs' folders, so that programs can find it in the CSV files
+    """The runs of one experiment, which differ only in their seed."""
+
+    name: str  # no two groups of a report have the same
     runs: list[RunResults]
-    name: str = ""  # for people: what sets it apart from the other groups
+
+    @property
+    def label(self) -> str:
+        """The name, as tools/study_results.py reads it."""
+        return self.name
+
+    @property
+    def step(self) -> int | None:
+        """The last step evaluated."""
+        return next((run.step for run in self.runs if run.step is not None), None)
 
     @property
     def train_length(self) -> int | None:
@@ -98,6 +109,13 @@ class Group(NamedTuple):
     def curve_runs(self) -> list[RunResults]:
         """The runs whose curves are drawn: the finished ones, since others would cut them short."""
         return [run for run in self.runs if not run.is_unfinished] or self.runs
+
+    def name_of(self, run: RunResults) -> str:
+        return self.name if run.seed is None else f"{self.name}, seed={run.seed}"
+
+    def was_asked(self, key: Key) -> bool:
+        """Whether any seed has this result, even one with no score."""
+        return any(key in run.results for run in self.runs)
 
     def rows(self, key: Key) -> list[Row]:
         """The result of each seed that has one. An older format's is left out beside a newer's."""
@@ -138,8 +156,11 @@ class Group(NamedTuple):
         return whole.means() if (whole := self.full_curve(metric)) else {}
 
 
-def load_groups(paths: Sequence[Path]) -> list[Group]:
-    """Read runs, sweeps and evaluation folders, and group the runs by experiment."""
+def load_groups(paths: Sequence[Path], names: Mapping[Path, str] | None = None) -> list[Group]:
+    """Read runs, sweeps and evaluation folders, and group the runs by experiment.
+
+    `names` has the user's own names for some of the paths.
+    """
     folders = dict.fromkeys(folder.resolve() for path in paths for folder in _folders(path))
     by_settings: dict[str, list[RunResults]] = defaultdict(list)
     for run in _with_alike_parents(_load(list(folders))):
@@ -147,13 +168,15 @@ def load_groups(paths: Sequence[Path]) -> list[Group]:
         while not all(map(run.is_another_seed_of, by_settings[key])):
             key += "+"
         by_settings[key].append(run)
-    groups: list[Group] = []
-    for runs in by_settings.values():
-        label = first = _label(runs, list(by_settings.values()))
-        while any(group.label == label for group in groups):
-            label = f"{first} ({len(groups) + 1})" if label == first else f"{label}'"
-        groups.append(Group(label, runs))
-    return _named(groups)
+    groups = [Group("", runs) for runs in by_settings.values()]
+    return _named(groups, _given_names(groups, names or {}))
+
+
+def group_in(groups: Sequence[Group], folder: Path) -> Group | None:
+    """The group of the run or the evaluation in this folder."""
+    own = [x for x in groups for run in x.runs if run.folder == folder.resolve()]
+    own += [x for x in groups for run in x.runs if folder.resolve() in run.evaluations]
+    return next(iter(own), None)
 
 
 def never_started(paths: Sequence[Path]) -> list[str]:
@@ -162,14 +185,40 @@ def never_started(paths: Sequence[Path]) -> list[str]:
     return [x.name for x in queued if not (x / IDENTITY).exists() and not (x / RESULTS).exists()]
 
 
-def _named(groups: list[Group]) -> list[Group]:
-    trained = {x.label: x.runs[0].settings for x in groups if x.runs[0].settings}
-    by_label = dict(zip(trained, names_of(list(trained.values())), strict=True))
-    names = [by_label.get(group.label, group.label) for group in groups]
-    return [
-        group._replace(name=name if names.count(name) == 1 else f"{name} ({group.label})")
-        for group, name in zip(groups, names, strict=True)
-    ]
+def _given_names(groups: list[Group], names: Mapping[Path, str]) -> list[str]:
+    """Each group's name from the user, or an empty one. One seed stands for all of a group's."""
+    given = [""] * len(groups)
+    for path, name in names.items():
+        for folder in _folders(path):
+            own = group_in(groups, folder)
+            place = next(n for n, group in enumerate(groups) if group is own)
+            if given[place] not in ("", name):
+                raise UserError(
+                    f"{folder} would be named both {given[place]!r} and {name!r}, since a run's "
+                    "seeds and evaluations share one row; give one name"
+                )
+            given[place] = name
+    return given
+
+
+def _named(groups: list[Group], given: list[str]) -> list[Group]:
+    """Name the groups. Those that share a name are told apart by settings, and then by folders."""
+
+    def by_settings(places: Sequence[int]) -> dict[int, str]:
+        trained = {n: x for n in places if (x := groups[n].runs[0].settings)}
+        found = dict(zip(trained, names_of(list(trained.values())), strict=True))
+        return {n: found.get(n, groups[n].runs[0].name) for n in places}
+
+    names = by_settings(range(len(groups)))
+    for name in filter(None, dict.fromkeys(given)):
+        own = by_settings([n for n, x in enumerate(given) if x == name])
+        names |= {n: f"{name}, {x}" if len(own) > 1 else name for n, x in own.items()}
+    for name in list(names.values()):
+        if len(alike := [n for n, x in names.items() if x == name]) > 1:
+            folders = short_texts([str(groups[n].runs[0].folder) for n in alike])
+            for n, folder in zip(alike, folders, strict=True):
+                names[n] = name if name == given[n] else f"{name} ({folder})"
+    return [group._replace(name=names[n]) for n, group in enumerate(groups)]
 
 
 def _folders(path: Path) -> Iterator[Path]:
@@ -180,23 +229,6 @@ def _folders(path: Path) -> Iterator[Path]:
     if not found:
         raise UserError(f"{path} is neither a run, a sweep nor an evaluation; check the path")
     yield from found
-
-
-def _label(runs: list[RunResults], groups: list[list[RunResults]]) -> str:
-    """Label a group by what its runs' folder names share."""
-    if (len(groups) == 1 and len(runs) == 1) or not runs[0].settings:
-        return runs[0].name
-    parts = [x for x in runs[0].name.split(",") if not x.startswith("seed=")]
-    if len(runs) == 1 and any(
-        x.settings | {"seed": 0} == runs[0].settings | {"seed": 0}
-        for other in groups
-        if other is not runs
-        for x in other
-    ):
-        return runs[0].name
-    if len(runs) == 1 or (parts and all(set(parts) <= set(run.name.split(",")) for run in runs)):
-        return ",".join(parts) or runs[0].name
-    return " & ".join(run.name for run in runs)
 
 
 def _experiment(settings: dict[str, Any]) -> str:
@@ -242,12 +274,8 @@ def _read_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         settings = experiment_settings(record)
     except (yaml.YAMLError, AttributeError, KeyError):
         raise UserError(f"{folder / SETTINGS} is damaged; restore it") from None
-    if phases[1:]:  # runs that end alike are one experiment only if they also began alike
-        settings["--change"] = [
-            (x.global_batch, x.seq_len, x.packing, x.sources, then.steps_before)
-            for x, then in itertools.pairwise(phases)
-        ]
-    return settings, flattened(record)
+    # Runs that end alike are one experiment only if they also began alike.
+    return settings | earlier_settings(phases), flattened(record)
 
 
 def _with_alike_parents(runs: list[RunResults]) -> list[RunResults]:

@@ -10,9 +10,9 @@ import numpy as np
 from pretrain.evaluation.formatting import number
 
 from .curves import Curve
-from .figures import Line, heat_maps, lines
-from .names import differing, encoding_of
-from .page import MISSING, Page
+from .figures import Line, heat_maps, lines, wrapped
+from .names import as_text, differing, encoding_of
+from .page import Page
 from .paired import Baseline
 from .runs import Group
 
@@ -32,10 +32,10 @@ def add_overview(page: Page, groups: Sequence[Group]) -> None:
     header += ["validation loss", "tokens/s", "pairs computed"]
     rows = [
         [
-            group.label,
+            group.name,
             _encoding(group.runs[0].settings),
             len(group.runs),
-            next((run.step for run in group.runs if run.step is not None), None),
+            group.step,
             group.train_length,
             *(_last(group, metric) for metric in _LOSSES),
             _median(list(group.curve("tokens_per_second").values())),
@@ -44,7 +44,7 @@ def add_overview(page: Page, groups: Sequence[Group]) -> None:
         for group in groups
     ]
     page.csv("runs", ["run", *header[1:]], rows)
-    page.table(header, [[x.name, *map(_text, y[1:])] for x, y in zip(groups, rows, strict=True)])
+    page.table(header, [list(map(_text, row)) for row in rows])
     if any(run.curves for group in groups for run in group.runs):
         page.note(
             "Losses are the means of the last 0.25% of the steps. Pairs are the share of the "
@@ -54,12 +54,14 @@ def add_overview(page: Page, groups: Sequence[Group]) -> None:
     trained = [group for group in groups if group.runs[0].settings]
     columns = differing([group.runs[0].settings for group in trained])
     with page.folded("All the settings that differ"):
-        settings = [[x.name, *(y[n] for y in columns.values())] for n, x in enumerate(trained)]
-        page.table(["", *columns], settings)
+        values = [
+            [x.name, *(as_text(y[n]) for y in columns.values())] for n, x in enumerate(trained)
+        ]
+        page.table(["", *columns], values)
     with page.folded("Folders"):
         page.table(["", "folders"], [[x.name, "\n".join(y.name for y in x.runs)] for x in trained])
-    folders = [[x.label, x.name, run.seed, str(run.folder)] for x in groups for run in x.runs]
-    page.csv("names", ["run", "name", "seed", "folder"], folders)
+    folders = [[x.name, run.seed, str(run.folder)] for x in groups for run in x.runs]
+    page.csv("names", ["run", "seed", "folder"], folders)
 
 
 def add_curves(page: Page, groups: Sequence[Group], baseline: Baseline) -> None:
@@ -68,15 +70,15 @@ def add_curves(page: Page, groups: Sequence[Group], baseline: Baseline) -> None:
     for metric in _LOSSES:
         words = metric.replace("_", " ")
         found = _lines(groups, [group.full_curve(metric) for group in groups])
-        for label, line in found.items():
-            means += [[label, metric, *point] for point in line.points.items()]
-            extremes += [[label, metric, *point] for point in (line.extremes or {}).items()]
+        for line in found:
+            means += [[line.label, metric, *point] for point in line.points.items()]
+            extremes += [[line.label, metric, *point] for point in (line.extremes or {}).items()]
         if found:
-            page.figure(metric, lines(list(found.values()), "step", f"{words}, nats a token"))
+            page.figure(metric, lines(found, "step", f"{words}, nats a token"))
         paired = [None if x is baseline.group else baseline.curve(x, metric) for x in groups]
-        if series := [x._replace(extremes=None) for x in _lines(groups, paired).values()]:
+        if series := [x._replace(extremes=None) for x in _lines(groups, paired)]:
             figure = lines(series, "step", f"difference in {words}")
-            figure.axes[0].set_title(f"Paired with {baseline.group.name}", fontsize=10, wrap=True)
+            figure.axes[0].set_title(wrapped(f"Paired with {baseline.group.name}", 56), fontsize=10)
             figure.axes[0].axhline(0, color="grey", linewidth=1)
             page.figure(f"{metric} difference", figure)
     if extremes:
@@ -93,7 +95,7 @@ def add_gates(page: Page, groups: Sequence[Group]) -> None:
     for statistic, meaning in _GATES.items():
         page.heading(meaning[0].upper() + meaning[1:])
         if found := _lines(groups, [group.full_curve(f"gates/{statistic}") for group in groups]):
-            figure = lines(list(found.values()), "step", "mean over layers and heads")
+            figure = lines(found, "step", "mean over layers and heads")
             page.figure(f"gates {statistic}", figure)
         heads = {group.name: group.full_curve(f"heads/{statistic}") for group in groups}
         if panels := {name: x.values[:, -1].mean(0) for name, x in heads.items() if x}:
@@ -103,13 +105,13 @@ def add_gates(page: Page, groups: Sequence[Group]) -> None:
         page.csv("gates", ["run", "statistic", "layer", "head", "step", "value"], _by_head(groups))
 
 
-def _lines(groups: Sequence[Group], curves: Sequence[Curve | None]) -> dict[str, Line]:
-    """A line for each group that has a curve, by the group's label."""
-    return {
-        group.label: Line(group.name, curve.means(), colour, extremes=curve.extremes())
+def _lines(groups: Sequence[Group], curves: Sequence[Curve | None]) -> list[Line]:
+    """A line for each group that has a curve."""
+    return [
+        Line(group.name, curve.means(), colour, extremes=curve.extremes())
         for colour, (group, curve) in enumerate(zip(groups, curves, strict=True))
         if curve
-    }
+    ]
 
 
 def _by_head(groups: Sequence[Group]) -> Iterator[list[Any]]:
@@ -120,7 +122,7 @@ def _by_head(groups: Sequence[Group]) -> Iterator[list[Any]]:
                 for layer, head in np.ndindex(means.shape[1:]):
                     for step, value in zip(steps, means[:, layer, head].tolist(), strict=True):
                         if not math.isnan(value):
-                            yield [group.label, statistic, layer, head, step, value]
+                            yield [group.name, statistic, layer, head, step, value]
 
 
 def _encoding(settings: dict[str, Any]) -> str | None:
@@ -135,7 +137,7 @@ def _last(group: Group, metric: str) -> float | None:
 
 
 def _text(value: Any) -> str:
-    return MISSING if value is None else value if isinstance(value, str) else number(value)
+    return "" if value is None else value if isinstance(value, str) else number(value)
 
 
 def _median(values: list[float]) -> float | None:

@@ -27,6 +27,11 @@ class Variant(NamedTuple):
     trained_length: int | None = None
     sampling: tuple[tuple[str, float], ...] = ()
 
+    @property
+    def scaling(self) -> str:
+        """RoPE's scaling in words, as in `yarn x4`."""
+        return f"{self.rope_scaling} x{self.rope_factor:.12g}" if self.rope_scaling else ""
+
     def __str__(self) -> str:
         """Its label in tables, CSV files and metric names."""
         words = [
@@ -34,7 +39,7 @@ class Variant(NamedTuple):
             self.chat and "chat",
             self.gate_floor is not None and f"floor {self.gate_floor}",
             self.length_scale and f"scale {self.length_scale}",
-            self.rope_scaling and f"{self.rope_scaling} x{self.rope_factor:.12g}",
+            self.scaling,
             self.trained_length and f"from {self.trained_length}",
             *(f"{name.replace('_', '-')} {value}" for name, value in self.sampling),
         ]

@@ -7,6 +7,7 @@ import math
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,14 +17,17 @@ from scipy.stats import ttest_rel
 from data_prep.prepare import prepare
 from pretrain.cli.main import main
 from pretrain.config.run import experiment_settings
+from pretrain.report import cells
+from pretrain.report.columns import SettingColumns
+from pretrain.report.entries import Entry
 from pretrain.report.history import Key, history_of, read_results
 from pretrain.report.names import names_of
+from pretrain.report.page import Page
 from pretrain.report.paired import Baseline, _plainness
 from pretrain.report.report import choose_baseline
-from pretrain.report.results import difference_text, score_text
 from pretrain.report.runs import Group, RunResults, load_groups
 from pretrain.runs.evaluations import Variant, variant
-from pretrain.runs.folder import read_record
+from pretrain.runs.folder import read_record, write_record
 from pretrain.runs.loading import load_config
 from pretrain.runs.metrics import read_metrics
 from pretrain.runs.rows import read_rows, replace_rows
@@ -54,7 +58,8 @@ def sweep(tmp_path_factory):
     for number, name in enumerate(list(runs)[:3]):
         line = ["eval", f"{folder}/sweep/{name}", tasks, "--samples=3", "--skip-impossible"]
         assert main([*line, f"--out={folder}/{number}"]) == 0
-    line = ["report", f"{folder}/sweep", f"{folder}/0", f"--baseline={folder}/sweep/{HOSTILE}"]
+    line = ["report", f"{folder}/sweep", f"{folder}/0", f"{HOSTILE}={folder}/sweep/{HOSTILE}"]
+    line += [f"--baseline={folder}/sweep/{HOSTILE}"]
     assert main([*line, f"--out={folder}/report.html"]) == 0
     return folder
 
@@ -62,6 +67,14 @@ def sweep(tmp_path_factory):
 def table(path):
     with path.open(encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
+
+
+def score_text(group, key):
+    return cells.score_text(Entry(group, (key.variant,)), key)
+
+
+def difference_text(baseline, group, key, keys):
+    return cells.difference_text(baseline, Entry(group, (key.variant,)), key, keys)
 
 
 def sections(path):
@@ -81,9 +94,10 @@ def test_seeds_are_averaged_and_what_is_missing_is_not_zero(sweep):
         )
         for n in "01"
     ]
-    averaged = rows["encoding=alibi+qdecay", "perplexity", "320"]
+    averaged = rows["alibi+qdecay", "perplexity", "320"]
     assert (float(averaged["score"]), averaged["seeds"]) == (pytest.approx(sum(seeds) / 2), "2")
-    assert rows["never evaluated", "perplexity", "320"]["score"] == ""
+    assert (averaged["step"], averaged["model.encoding"]) == ("3", "alibi+qdecay")
+    assert "rope" not in {run for run, _, _ in rows}  # which was never evaluated
     assert rows[f"'{HOSTILE}", "perplexity", "640"]["score"] == ""
     assert (
         "Missing: perplexity needs a document of 640 tokens" in (sweep / "report.html").read_text()
@@ -99,10 +113,10 @@ def test_costs_are_shown_and_never_set_a_result_apart(sweep, tmp_path):
     results = (read_rows(sweep / n / "results.jsonl") for n in "01")
     costs = [x["cost"] for own in results for x in own if (x["task"], x["length"]) == place]
     means = {name: (costs[0][name] + costs[1][name]) / 2 for name in costs[0]}
-    row, page = rows["encoding=alibi+qdecay", "perplexity", "320"], sweep / "report.html"
+    row, page = rows["alibi+qdecay", "perplexity", "320"], sweep / "report.html"
     assert {x: float(row[x]) for x in ("seconds", "memory_gb", "pairs")} == pytest.approx(means)
     assert f">{means['pairs']:.1%}<" in page.read_text()
-    assert rows["never evaluated", "perplexity", "320"]["seconds"] == ""
+    assert rows["alibi+qdecay", "perplexity", "640"]["seconds"] == ""
 
     again = shutil.copytree(sweep / "0", tmp_path / "again")
     rewrite(again / "results.jsonl", cost={"seconds": 1e6})
@@ -115,8 +129,13 @@ def test_it_opens_on_the_comparison_and_has_no_empty_section(sweep, tmp_path, ca
         *("Comparison", "Recall", "Perplexity", "Salience", "Costs", "Training"),
         *("Gates over training", "Inside attention", "Runs and speed"),
     ]
-    names = {x["run"]: x["name"] for x in table(sweep / "report-files/names.csv")}
-    assert (names["never evaluated"], names[f"'{HOSTILE}"]) == ("rope", "rope+gape")
+    names = {Path(x["folder"]).name: x["run"] for x in table(sweep / "report-files/names.csv")}
+    assert (names["never evaluated"], names[HOSTILE]) == ("rope", f"'{HOSTILE}")
+    for path in sweep.glob("report-files/*.csv"):
+        assert {(x["run"], x["model.encoding"]) for x in table(path)} <= {
+            *(("rope", "rope"), ("alibi+qdecay", "alibi+qdecay"), (f"'{HOSTILE}", "rope+gape"))
+        }
+    assert "Not evaluated yet: rope." in (sweep / "report.html").read_text()
     line = ["report", f"{sweep}/sweep/never evaluated", f"--out={tmp_path}/one.html"]
     assert main(line) == 0
     assert sections(tmp_path / "one.html") == ["Summary", "Training", "Runs and speed"]
@@ -147,7 +166,8 @@ def test_it_opens_on_the_comparison_and_has_no_empty_section(sweep, tmp_path, ca
             "model.encoding=rope+gape model.gape.strength=3": "rope+gape, gape.strength=3.0",
         },
         {"data.path=/a/web": "data.path=web", "data.path=/a/code": "data.path=code"},
-        {"data.path=/a/web": "data.path=/a/web", "data.path=/b/web": "data.path=/b/web"},
+        {"data.path=/a/web": "data.path=a/web", "data.path=/b/web": "data.path=b/web"},
+        {"data.inputs=[/a/x,/a/y]": "data.inputs=[x,y]", "data.inputs=/a/z": "data.inputs=[z]"},
     ],
 )
 def test_runs_are_named_by_what_differs(names):
@@ -166,7 +186,7 @@ def test_differences_are_paired_by_seed_and_by_sample(sweep, tmp_path):
 
     # Those samples lie outside the runs, and seed 1 has no partner.
     rows = table(sweep / "report-files/differences.csv")
-    rows = {(x["task"], x["length"]): x for x in rows if x["run"] == "encoding=alibi+qdecay"}
+    rows = {(x["task"], x["length"]): x for x in rows if x["run"] == "alibi+qdecay"}
     found = rows["perplexity", "320"]
     assert float(found["difference"]) == pytest.approx(ratio)
     assert (found["low"], found["seeds"], found["paired by"]) == ("", "1", "seed")
@@ -275,6 +295,10 @@ def test_perplexity_after_a_source_is_added_is_another_curve(sweep, data, tmp_pa
     )
     assert (first[0] == second[0], first[1] == second[1]) == (True, False)
     assert list(load_groups([run])[0].runs[0].history) == [2]
+    unchanged = shutil.copytree(run, tmp_path / "unchanged")
+    record = read_record(unchanged)
+    write_record(unchanged, record.model_copy(update={"phases": record.phases[1:]}))
+    assert load_groups([run, unchanged])[0].name == "b.weight=0.0 until step 1"
     rewrite(run / "evaluations.jsonl", basis="the first passage's", format_version=2)
     assert list(load_groups([run])[0].runs[0].history) == [2]
     rows = read_results(run / "evaluations.jsonl")
@@ -418,10 +442,41 @@ def test_results_reach_the_runs_own_mlflow_once(sweep, texts, tmp_path, monkeypa
     assert found.data.metrics[f"{name}/{other['basis']}"] == other["score"]
 
 
-def test_in_a_browser_text_stays_text_and_the_page_stands_alone(sweep, tmp_path):
+def in_browser(page, size, folder):
+    """Open the page, and return its DOM and a screenshot."""
     browser = shutil.which("chromium") or shutil.which("google-chrome")
     if not browser:
         pytest.skip("needs Chromium")
+    (folder / "alone.html").write_text(page)
+    line = [browser, "--headless", "--no-sandbox", "--disable-gpu", "--dump-dom"]
+    line += [f"--user-data-dir={folder}/profile", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    line += [f"--window-size={size}", f"--screenshot={folder}/page.png"]
+    line += [(folder / "alone.html").as_uri()]
+    dom = subprocess.run(line, capture_output=True, text=True, check=True, timeout=120).stdout
+    return dom, imread(folder / "page.png")
+
+
+def test_only_a_table_that_scrolls_has_a_shadow_at_its_edge(tmp_path):
+    page = Page(tmp_path / "report.html", SettingColumns([]))
+    for columns in (2, 40):
+        page.table([""] * columns, [["a"] + ["1"] * (columns - 1)] * 4)
+    page.write()
+    places = (
+        "<style>table { position: fixed; left: 0; width: 328px; margin: 0; top: 100px }"
+        "table + table { top: 300px }</style>"
+    )
+    _, image = in_browser(page.path.read_text() + places, "600,600", tmp_path)
+    fits, scrolls = (np.median(image[top + 20 : top + 100, 322:328, :3]) for top in (100, 300))
+    assert (fits, scrolls < 0.8) == (1, True)
+
+
+def test_no_pdf_has_a_type_3_font(sweep):
+    files = [path.read_bytes() for path in sweep.glob("report-files/*.pdf")]
+    assert len(files) > 15
+    assert all(b"/FontFile2" in x and b"/Type3" not in x for x in files)
+
+
+def test_in_a_browser_text_stays_text_and_the_page_stands_alone(sweep, tmp_path):
     # Without its policy, so that the escaping is tested and not the second line of defence.
     page = re.sub('<meta http-equiv="Content-Sec.*', "", (sweep / "report.html").read_text())
     probe = (
@@ -430,24 +485,15 @@ def test_in_a_browser_text_stays_text_and_the_page_stands_alone(sweep, tmp_path)
         "document.body.style.width = '328px';"  # a phone's, which is below any window's
         "document.body.dataset.overflow = document.body.scrollWidth - document.body.clientWidth"
     )
-    (tmp_path / "alone.html").write_text(f"{page}<script>onload = () => {{{probe}}}</script>")
-    line = [
-        browser,
-        "--headless",
-        "--no-sandbox",
-        "--disable-gpu",
-        f"--user-data-dir={tmp_path}/profile",
-    ]
-    line += ["--host-resolver-rules=MAP * ~NOTFOUND", "--window-size=1200,2000", "--dump-dom"]
-    line += [f"--screenshot={tmp_path}/page.png", (tmp_path / "alone.html").as_uri()]
-    dom = subprocess.run(line, capture_output=True, text=True, check=True, timeout=120).stdout
+    page += f"<script>onload = () => {{{probe}}}</script>"
+    dom, image = in_browser(page, "1200,2000", tmp_path)
     assert "<title>Long-context report</title>" in dom
     assert 'data-broken="0" data-overflow="0"' in dom
     assert dom.count("<img alt=") > 15
     text = html.unescape(re.sub("<[^>]*>", "", dom))
     assert HOSTILE in text
     assert SCRIPT in text
-    assert imread(tmp_path / "page.png").std() > 0.02
+    assert image.std() > 0.02
 
 
 def test_what_cannot_be_compared_is_kept_apart(sweep, texts, tmp_path):
@@ -467,4 +513,4 @@ def test_what_cannot_be_compared_is_kept_apart(sweep, texts, tmp_path):
     path.write_text(path.read_text().replace('"step": 3', '"step": 2'))
     first, second = load_groups(runs)
     assert [key[1] for key in first.runs[0].results if key[0] == "perplexity"] == [64]
-    assert (first.label, second.label) == (runs[0].name, runs[1].name)
+    assert [first.name, second.name] == [f"alibi+qdecay ({run.name})" for run in runs]
