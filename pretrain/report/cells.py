@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pretrain.evaluation.formatting import with_interval
+from pretrain.evaluation.formatting import number, with_interval
 from pretrain.runs.rows import Row
 
 from .entries import Entry
@@ -33,6 +33,8 @@ def signed_text(difference: Row, group: Group, task: str = "") -> str:
     """A difference, or a ratio of perplexities, with a mark if it `is_clear`."""
     is_ratio = kind_of(task) == "perplexity"
     score, space, interval = with_interval(difference, is_ratio).partition(" ")
+    if not (interval or is_ratio):  # its scores' leading digits have cancelled
+        score = number(float(difference["score"]), 2)
     sign = "×" if is_ratio else "+" * (difference["score"] > 0)
     mark = MARK * is_clear(difference, task)
     return sign + score + mark + space + interval + _seeds_text(difference, group)

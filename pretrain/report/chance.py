@@ -48,17 +48,19 @@ def not_learned(group: Group, task: str) -> dict[int | None, Row]:
 def not_learned_text(group: Group, task: str) -> str:
     """A suffix for the group's scores of this task."""
     count, seeds = len(not_learned(group, task)), len(group.runs)
-    return bool(count) * (" (not learned)" if count == seeds else f" (not learned by {count})")
+    if count in (0, seeds):
+        return " (not learned)" * bool(count)
+    return f" (not learned by {count} of {seeds})"
 
 
 def not_learned_notes(groups: Sequence[Group], task: str) -> Iterator[str]:
+    """One note that names every group with such a seed, if there is any."""
+    parts = []
     for group in groups:
         if failed := not_learned(group, task):
-            first, scores = next(iter(failed.values())), (x["score"] for x in failed.values())
-            seeds = f" with seed {' and '.join(map(str, failed))}" * (len(failed) < len(group.runs))
-            chance = "" if (x := chance_of(first)) is None else f", where chance is {x:.1f}"
-            yield (
-                f"{group.name} has not learned {task}{seeds}. It scores "
-                f"{number(statistics.fmean(scores), 2)} at {tokens(first['length'])} tokens, "
-                f"within its training length{chance}. So its longer scores say little about length."
-            )
+            seeds = f" with seed {', '.join(map(str, failed))}" * (len(failed) < len(group.runs))
+            score = number(statistics.fmean(x["score"] for x in failed.values()), 2)
+            length = tokens(max(x["length"] for x in failed.values()))
+            parts.append(f"{group.name}{seeds} scores {score} at {length} tokens")
+    if parts:
+        yield f"{task} was not learned within the training length: {'; '.join(parts)}."

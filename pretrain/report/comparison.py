@@ -9,7 +9,7 @@ from pretrain.evaluation.formatting import cost_text, with_interval
 from pretrain.evaluation.intervals import Estimate, over_seeds
 
 from .cells import difference_text, is_clear, score_text, signed_text
-from .chance import not_learned_notes, not_learned_text
+from .chance import not_learned, not_learned_text
 from .entries import Entry, entries_of, keys_of
 from .figures import tokens
 from .history import Key
@@ -109,8 +109,11 @@ def _notes(groups: Sequence[Group], tasks: list[str]) -> Iterator[str]:
 
 
 def _warnings(groups: Sequence[Group], tasks: list[str]) -> Iterator[str]:
-    for task in tasks:
-        yield from not_learned_notes(groups, task)
+    if any(not_learned(group, task) for group in groups for task in tasks):
+        yield (
+            "“not learned” means that a seed fails the task even within its training length, so "
+            "its longer scores say little about length. The task's section has the figures."
+        )
     for group, run in ((x, y) for x in groups for y in x.runs):
         if run.is_stale:
             yield (

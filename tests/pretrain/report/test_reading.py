@@ -99,11 +99,13 @@ def test_chance_is_drawn_and_a_seed_that_has_not_learned_is_named(tmp_path, figu
         add(run, {128: 2}, "needle")
         add(run, {1024: 2}, "kv")  # too long to tell
     text, (summary, *_) = report(tmp_path, "runs")
-    assert set(re.findall(r"care: (.*?) has not learned (.*?)\. It scores (\d+) at 128", text)) == {
-        *(("alibi", "lookup with seed 2", "31"), ("rope", "facts", "14"), ("rope", "needle", "2"))
-    }
+    assert re.findall(r"care: (\w+) was not learned.*: (.*) at 128 tokens", text) == [
+        ("facts", "rope scores 14"),
+        ("lookup", "alibi with seed 2 scores 31"),
+        ("needle", "rope scores 2"),
+    ]
     place = summary[""].index("lookup at 1K")
-    assert summary["alibi"][place] == "9.0 [8.0, 10.0] (not learned by 1)"
+    assert summary["alibi"][place] == "9.0 [8.0, 10.0] (not learned by 1 of 2)"
     assert summary["rope"][place] == "4.0 [3.0, 5.0]"
     for task, level in (("lookup", 4.2), ("facts", 12.5)):
         legend = [x.get_text() for x in figures[task].figure.legends[0].get_texts()]
