@@ -11,7 +11,7 @@ model:
   local_mixing: kv_shift
   length_scale: reach
   qdecay:
-    cutoff: 9  # this penalty leaves a question's decay at up to 7 nats
+    cutoff: 12  # this penalty can leave a question's decay above 9 nats
   slope_order: standard  # as when its results were measured
   layers: 2
   width: 64

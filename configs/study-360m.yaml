@@ -1,6 +1,6 @@
-# The study at 360M parameters, trained at 4K and tested to 64K. Sized for 8 H100s a run; not run.
+# The papers' claims at 360M parameters, trained at 4K and tested to 64K. Sized for 8 H100s a run.
 # It stays with bytes, under which each recall example fills a sequence exactly.
-extends: study
+extends: study-defaults
 data:
   validation_share: 0.01
   sources:
@@ -26,6 +26,7 @@ evaluation:
      niah_single_1, niah_multikey_2, niah_multikey_3, vt, cwe, fwe]  # those of RULER with no download
   lengths: [4k, 8k, 16k, 32k, 64k]
   samples: 550
+  seed: 0
   jobs: 8
 sweep:
   - model.encoding=rope,alibi,alibi+qdecay,p-rope+gape seed=0,1,2
