@@ -1,4 +1,4 @@
-"""Print the table of docs/planning.md on how 8B scales: `plan`'s estimates, not measurements.
+"""Print how 8B scales with the number of GPUs: `plan`'s estimates, not measurements.
 
 python tools/plan_scaling.py
 """

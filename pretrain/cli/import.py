@@ -6,7 +6,9 @@ from pathlib import Path
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="a Llama, Mistral, Qwen2 or Qwen3: a folder or a Hub name"
+        "model",
+        metavar="MODEL",
+        help="a Llama, Mistral, Qwen2, Qwen3 or SmolLM3: a folder or a Hub name",
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
 
