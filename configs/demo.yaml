@@ -1,16 +1,4 @@
-# What `pretrain demo` trains: the study's model, with each sequence split over a ring of two ranks.
-extends: study
-sweep: []
-model:
-  encoding: alibi+qdecay
-  length_scale: reach
-train:
-  steps: 1200
-parallel:
-  context: 2
-validation:
-  sequences: 32
+# What `pretrain demo` trains. It also tests RoPE with YaRN, and lookups at 64K.
+extends: recall
 evaluation:
-  tasks: [facts, perplexity]
-  lengths: [128, 512, 2k]
-  samples: 44
+  lengths: [128, 2k]

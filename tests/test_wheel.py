@@ -28,14 +28,13 @@ def test_the_wheel_runs_the_demo(tmp_path):
     assert wheel.name.startswith(f"decay_pretrain-{pretrain.__version__}-")
 
     demo = subprocess.run(
-        [site / "bin" / "pretrain", "demo", "train.steps=60", "evaluation.samples=2"],
+        [site / "bin" / "pretrain", "demo", "train.steps=60", "evaluation.samples=1"],
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
         text=True,
     )
     assert demo.returncode == 0, demo.stderr
-    assert "context 2" in demo.stderr
     assert "attention backend cpu" in demo.stderr
     loss, entropy = map(float, re.findall(r"(?:loss|entropy) is (\d+\.\d+)", demo.stdout))
     assert loss < entropy
@@ -46,17 +45,24 @@ def test_the_wheel_runs_the_demo(tmp_path):
     assert "Paired differences from rope" in report
 
     table = [re.split(" {2,}", line) for line in demo.stdout.splitlines() if "  " in line]
-    header, recall, dense, yarn, perplexity, _, _, pairs = (line[-5:] for line in table[:8])
-    assert header == ["128", "512", "2,048", "16,384", "65,536"]
-    assert [x == "-" for x in dense] == [x == "-" for x in yarn] == [False] * 4 + [True]
+    header, recall, dense, yarn, perplexity, _, _, pairs = (line[-3:] for line in table[:8])
+    assert header == ["128", "2,048", "65,536"]
+    assert "-" not in [*dense, *yarn]
     files = out.glob("run/evaluation-60-*/samples.jsonl")
     samples = [json.loads(line) for file in files for line in file.read_text().splitlines()]
 
     def mean(task, length, key="score"):
         return np.mean([x[key] for x in samples if (x["task"], x["length"]) == (task, length)])
 
-    assert recall == [f"{mean('facts', int(n.replace(',', ''))):.0f}" for n in header]
-    assert float(perplexity[2]) == pytest.approx(np.exp(mean("perplexity", 2048)), rel=0.005)
-    assert pairs[-1] == f"{100 * mean('facts:inside', 65536, 'pairs'):.0f}"
-    assert all(x in report for x in ("facts at 64K", f"<td>{pairs[-1]}%</td>"))
+    assert recall == [f"{mean('lookup', int(n.replace(',', ''))):.0f}" for n in header]
+    assert float(perplexity[1]) == pytest.approx(np.exp(mean("perplexity", 2048)), rel=0.005)
+    assert "lookup at 64K" in report
+
+    def cost(run):
+        rows = map(json.loads, (out / run / "evaluations.jsonl").read_text().splitlines())
+        return next(x["cost"] for x in rows if x["length"] == 65536 and not x["rope_scaling"])
+
+    assert float(pairs[-1]) == pytest.approx(100 * cost("run")["pairs"], rel=0.05, abs=0.05)
+    speed_up = cost("baseline")["seconds"] / cost("run")["seconds"]
+    assert f"a speed-up of {speed_up:.1f}×" in demo.stdout
     assert (site / "pretrain" / "configs" / "sites" / "gpu.yaml").exists()

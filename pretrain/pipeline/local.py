@@ -22,7 +22,7 @@ from .stages import Machines, Stage, check_shared_data, plan_stages
 from .sweep import by_run
 
 
-def run_here(configs: Sequence[Config], at_once: int = 1, only_train: bool = False) -> list[Path]:
+def run_here(configs: Sequence[Config], at_once: int = 1) -> list[Path]:
     """Check all, then run what is unfinished. Return the runs that failed; the others go on."""
     gpus, most_ranks = torch.cuda.device_count(), max(x.parallel.ranks for x in configs)
     if 0 < gpus < at_once * most_ranks:
@@ -32,11 +32,11 @@ def run_here(configs: Sequence[Config], at_once: int = 1, only_train: bool = Fal
         plans = [(x, plan_stages(x, machines, others=others)) for x, *others in by_run(configs)]
     check_shared_data(stages for _, stages in plans)
     runner = _Runner(at_once, most_ranks if gpus else 0)
-    skipped = ("export", "eval", "report") if only_train else ("report",)  # one report has all
     with catching_stops(), ThreadPoolExecutor(at_once) as pool, contextlib.closing(runner):
         futures: dict[Path | None, Future[bool]] = {}
         for config, stages in plans:  # a run comes after the one that it starts from
-            left = [x for x in stages if not (x.done or x.job.command in skipped)]
+            # The caller writes one report of them all.
+            left = [x for x in stages if not (x.done or x.job.command == "report")]
             parent = futures.get(config.init_from)
             futures[config.run_dir] = pool.submit(runner.run, config, left, parent)
         while wait(futures.values(), 0.1).not_done:  # briefly, so that signal handlers run

@@ -32,20 +32,34 @@ def test_the_configs_grids_multiply_the_command_lines(tmp_path):
         names(f"{tmp_path}/my.yaml", ["train.lr=1,fast"])
 
 
-@pytest.mark.parametrize("preset", ["study", "study-360m"])
-def test_the_study_has_the_ten_encodings_and_no_seed_that_chose_the_defaults(preset, tmp_path):
+def test_the_large_study_has_the_ten_encodings_and_no_seed_that_chose_the_defaults(tmp_path):
     study, tuning = (
         expand(name, [f"run_dir={tmp_path}"], on_one_machine=True)[1]
-        for name in (preset, "study-defaults")
+        for name in ("study-360m", "study-defaults")
     )
     assert {config.model.encoding for config in study} == {
         name for name, parts in BUILTIN_ENCODINGS.items() if not parts.composed
     }
     assert {config.seed for config in study}.isdisjoint(config.seed for config in tuning)
     assert study[0].evaluation.seed != tuning[0].evaluation.seed
-    from_nothing = [x for x in study if not x.init_from]
-    assert len(by_run(study)) == (39 if preset == "study" else 27)
-    assert all((x.data, x.train) == (study[0].data, study[0].train) for x in from_nothing)
+    assert len(by_run(study)) == 27
+    assert all((x.data, x.train) == (study[0].data, study[0].train) for x in study)
+
+
+def test_the_study_gives_every_model_the_recall_presets_advantages(tmp_path):
+    def shared(config):
+        model, train = config.model, config.train.model_copy(update={"reach_penalty": 0})
+        return config.data, train, model.layers, model.width, model.local_mixing, model.length_scale
+
+    study, (recall,) = (
+        expand(name, [f"run_dir={tmp_path}"], on_one_machine=True)[1]
+        for name in ("study", "recall")
+    )
+    assert (study[0].model, study[0].train) == (recall.model, recall.train)
+    assert {config.seed for config in study} == {1, 2, 3, 4, 5}  # others tuned the preset
+    for cells in (x for x in by_run(study) if not x[0].init_from):
+        assert shared(cells[0]) == shared(recall)
+        assert any(65_536 in x.evaluation.lengths and not x.evaluation.length_scale for x in cells)
 
 
 @pytest.mark.parametrize(("key", "cells"), [("model.encoding=rope", 5), ("model.layers=3", 14)])
@@ -66,7 +80,7 @@ def test_the_studys_retrofit_starts_from_the_rope_of_its_seed(tmp_path, capsys):
     cells = expand("study", [f"run_dir={tmp_path}", "seed=2"], on_one_machine=True)[1]
     retrofits = {(x.seed, x.init_from.name, x.model.gape.strength) for x in cells if x.init_from}
     assert retrofits == {(2, "encoding=rope", 0.001)}
-    assert len(by_run(cells)) == 15
+    assert len(by_run(cells)) == 12
     assert not [*tmp_path.iterdir(), *capsys.readouterr().err]
 
 
