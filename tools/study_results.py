@@ -4,11 +4,8 @@ python tools/study_results.py runs/study --figure docs/study.png
 """
 
 import argparse
-import functools
-import math
 import statistics
 import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -16,103 +13,104 @@ from typing import NamedTuple
 
 import matplotlib
 import numpy as np
+from matplotlib.figure import Figure
 
-from pretrain.evaluation.intervals import Estimate, mean, over_seeds
+from pretrain.evaluation.intervals import Estimate, mean
 from pretrain.evaluation.store import RESULTS, SAMPLES, read_settings
 from pretrain.evaluation.summary import gain_by_sample
-from pretrain.report.figures import STYLE, Line, lines, tokens
+from pretrain.report.figures import STYLE, tokens
 from pretrain.report.runs import Group, load_groups
 from pretrain.report.seeds import mean_gain, mean_score
+from pretrain.runs.evaluations import COST
 from pretrain.runs.metrics import read_metrics
 from pretrain.runs.rows import Row, read_rows
 
-LENGTHS = (128, 256, 512, 1024, 2048)
-SEEDS = 3
-FAR, FARTHEST = 16_384, 65_536
-QDECAY, GAPE = "alibi+qdecay", "p-rope+gape"
-YARN, HYBRID, RETROFIT = "`rope` with YaRN", "the 3:1 hybrid", "`rope`, then GAPE"
-MAIN = ("rope", YARN, "nope", HYBRID, "alibi", "fox", QDECAY, "fox+qdecay", GAPE, RETROFIT)
-ONE_SEED = ("p-rope", "rope+gape", "nope+gape")
-GATES = tuple(f"{QDECAY},qdecay.{x}" for x in ("gate=softplus", "gate=sigmoid", "floor=1"))
-DRAWN = ("rope", YARN, HYBRID, "alibi", QDECAY, GAPE)
-_NO_DOCUMENTS = (
-    "some perplexities are of format version 2 or older, so their intervals take each passage "
-    "for a document of its own; evaluate them again"
-)
+LENGTHS, FAR = (128, 256, 512, 1024, 2048), (16_384, 65_536)
+OURS, YARN, GAPE, HYBRID = "QDecay, our recipe", "RoPE with YaRN", "GAPE", "hybrid"
+PLAIN, SIGMOID, RETROFIT = "QDecay", "QDecay, sigmoid gate", "RoPE, then GAPE"
+MAIN = (OURS, YARN, "NoPE", HYBRID, "FoX", GAPE, "RoPE")
+# The folders' names, up to the seed.
+NAMES = {
+    "encoding=alibi+qdecay,reach_penalty=0.3,qdecay.cutoff=12": OURS,
+    "encoding=alibi+qdecay,qdecay.cutoff=12": "no penalty",
+    "encoding=alibi+qdecay,reach_penalty=0.3": "no cutoff",
+    "encoding=alibi+qdecay": PLAIN,
+    "encoding=alibi+qdecay,qdecay.gate=sigmoid": SIGMOID,
+    "encoding=alibi": "ALiBi",
+    "encoding=rope": "RoPE",
+    "encoding=nope": "NoPE",
+    "encoding=fox": "FoX",
+    "encoding=p-rope+gape": GAPE,
+    "layer_encodings=*": HYBRID,
+    "init_from=*": RETROFIT,
+}
+HYBRID_WINDOW = 32
 
 
 class Case(NamedTuple):
     """One figure of one model, over its seeds."""
 
     name: str
-    task: str
-    length: int
-    scaled: bool = False
+    task: str = "lookup"
+    length: int = FAR[-1]
+    scaled: bool = True
     floor: float | None = None
     decoder: str = "greedy"
 
 
 class Study:
     def __init__(self, folder: Path) -> None:
-        self.folders: dict[str, list[Path]] = defaultdict(list)
-        self._samples: dict[Case, dict[Path, dict[int, Row]]] = defaultdict(dict)
-        self._results: dict[Case, dict[Path, Row]] = defaultdict(dict)
-        for run in sorted(folder.glob("*=*/")):
-            name = run.name.removeprefix("encoding=").partition(",seed=")[0]
-            name = {"layers": HYBRID, "init_from": RETROFIT}.get(name.partition("=")[0], name)
-            self.folders[name].append(run)
-            for results in sorted(run.glob(f"evaluation-*/{RESULTS}")):
-                self._read(name, run, results.parent)
+        self.runs = {name: sorted(folder.glob(f"{key},seed=*/")) for key, name in NAMES.items()}
+        self._samples: dict[Case, dict[str, dict[int, Row]]] = defaultdict(dict)
+        self._results: dict[Case, dict[str, Row]] = defaultdict(dict)
+        for name, runs in self.runs.items():
+            for results in (x for run in runs for x in run.glob(f"evaluation-*/{RESULTS}")):
+                self._read(name, results.parent)
 
-    def _read(self, name: str, run: Path, out: Path) -> None:
-        settings = read_settings(out)
+    def _read(self, name: str, out: Path) -> None:
+        settings, seed = read_settings(out), out.parent.name.rpartition("=")[2]
         name = YARN if settings["rope_scaling"] else name
-        changes = (bool(settings["length_scale"]), settings["gate_floor"])
+        changes = settings["length_scale"] != "none", settings["gate_floor"]
 
         def case_of(row: Row) -> Case:
             return Case(name, row["task"], row["length"], *changes, row["decoder"])
 
         for row in read_rows(out / RESULTS):
-            first = self._results[case_of(row)].setdefault(run, row)
-            if not math.isclose(first["score"], row["score"], rel_tol=1e-4):
-                sys.exit(f"{run} has two scores for {case_of(row)}. Move {out} or the other away.")
-        for row in read_rows(out / SAMPLES):  # one that two evaluations have is the same in both
-            if row["task"] == "perplexity" and "document" not in row:
-                warnings.warn(_NO_DOCUMENTS, stacklevel=1)
-                row["document"] = row["index"]
-            self._samples[case_of(row)].setdefault(run, {})[row["index"]] = row | {"prompt": ""}
+            if self._results[case_of(row)].setdefault(seed, row) is not row:
+                sys.exit(f"two folders have {case_of(row)}. Move {out} or the other away.")
+        for row in read_rows(out / SAMPLES):
+            self._samples[case_of(row)].setdefault(seed, {})[row["index"]] = row | {"prompt": ""}
 
     def rows(self, case: Case) -> list[Row]:
         """A result for each seed, or none if the study does not measure this."""
-        rows = list(self._results[case].values())
-        if len(rows) not in (0, 1 if case.name in ONE_SEED else SEEDS):
+        if len(rows := list(self._results[case].values())) not in (0, 3, 5):
             sys.exit(f"{case} has {len(rows)} seeds. Let `pretrain sweep study` finish.")
         return rows
 
-    def samples(self, case: Case) -> list[list[Row]]:
-        """For each seed, in the order of their indexes."""
-        return [[rows[n] for n in sorted(rows)] for rows in self._samples[case].values()]
-
     def score(self, case: Case) -> Estimate | None:
-        rows = self.rows(case)
-        return mean_score(case.task, rows) if rows else None
+        return mean_score(case.task, rows) if (rows := self.rows(case)) else None
 
     def difference(self, first: Case, second: Case) -> Estimate | None:
         """The first less the second, paired by seed and by sample. For perplexity, their ratio."""
-        if not (self.rows(first) and self.rows(second)):
-            return None
-        pairs = zip(self.samples(first), self.samples(second), strict=True)
-        gains = [gain_by_sample(first.task, list(zip(x, y, strict=True))) for x, y in pairs]
-        return mean_gain(first.task, gains)
+        ours, theirs = self._samples[first], self._samples[second]
+        pairs = ([(x, theirs[s][n]) for n, x in ours[s].items()] for s in ours.keys() & theirs)
+        gains = [gain_by_sample(first.task, seed) for seed in pairs]
+        return mean_gain(first.task, gains) if gains else None
 
+    def between(self, case: Case, least: float, most: float) -> Estimate:
+        """The score on the questions whose pairs lie between two depths, over the seeds."""
 
-def shown(name: str) -> str:
-    encoding, _, option = name.partition(",qdecay.")
-    return name if " " in name else f"`{encoding}`{option and ', '}{option}"
+        def score(samples: dict[int, Row]) -> float:
+            asked = (y for x in samples.values() for y in zip(x["depths"], x["right"], strict=True))
+            return 100 * statistics.fmean(right for at, right in asked if least <= at <= most)
 
+        return mean(list(map(score, self._samples[case].values())), 0, 100)
 
-def headings(columns: Iterable[tuple[int, bool]]) -> list[str]:
-    return ["", *(tokens(length) + ", with the scale" * scaled for length, scaled in columns)]
+    def pairs(self, case: Case) -> list[float]:
+        """The per cent of pairs that each seed computed. With no decay, those that it needs."""
+        window = 2 * HYBRID_WINDOW / case.length
+        needed = (1 + window) / 2 if case.name == HYBRID else 1
+        return [100 * row[COST].get("pairs", needed) for row in self.rows(case)]
 
 
 def scores(rows: Iterable[Row]) -> list[float]:
@@ -124,6 +122,10 @@ def text(estimate: Estimate | None, digits: int = 0) -> str:
         return ""
     score, low, high = (x is not None and f"{round(x, digits) + 0:.{digits}f}" for x in estimate)
     return (f"{score} [{low}, {high}]" if low else f"{score}").replace("-", "−")
+
+
+def listed(values: Iterable[float], digits: int = 0) -> str:
+    return ", ".join(f"{x:.{digits}f}" for x in values)
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -148,125 +150,73 @@ def by_length(
     table(title, ["", *map(tokens, lengths)], map(row_of, cases))
 
 
-def recall(study: Study) -> None:
-    for scaled in (False, True):
-        title = f"Recall, {'with' if scaled else 'without'} the length scale"
-        lengths = (*LENGTHS[::2], FAR, FARTHEST)[: 4 + scaled]
-        own = {name: Case(name, "facts", 0, scaled) for name in MAIN}
-        by_length(title, {shown(name): [case] for name, case in own.items()}, study.score, lengths)
-        cases = {shown(x): [own[QDECAY], case] for x, case in own.items() if x != QDECAY}
-        by_length(f"{title}: {QDECAY}'s lead", cases, study.difference, (*LENGTHS, *lengths[3:]))
-
-    columns = [(LENGTHS[0], False), *((n, x) for x in (False, True) for n in (LENGTHS[-1], FAR))]
-
-    def row_of(name: str) -> list[str]:
-        return [
-            shown(name),
-            *(text(study.score(Case(name, "facts_multikey", *x))) for x in columns),
-        ]
-
-    table("With distractors", headings(columns), map(row_of, MAIN))
-
-
-def ablations(study: Study) -> None:
-    plain = {x: Case(x, "facts", 0) for x in (QDECAY, *GATES, *ONE_SEED, "rope", RETROFIT)}
-    floor = {f"`{QDECAY}`, floor=1 in evaluation only": plain[QDECAY]._replace(floor=1)}
-    others = {shown(x): plain[x] for x in (QDECAY, *GATES, *ONE_SEED)} | floor
-    columns = [*((n, False) for n in LENGTHS), (LENGTHS[-1], True)]
+def with_the_scale(study: Study) -> None:
+    cases = {x: Case(x) for x in (*MAIN, "ALiBi", "no penalty", "no cutoff", PLAIN, SIGMOID)}
+    cases["no length scale"] = Case(OURS, scaled=False)
+    lengths, ends = (*LENGTHS[::4], *FAR), LENGTHS[::4]
 
     def row_of(label: str) -> list[str]:
-        cases = (others[label]._replace(length=n, scaled=scaled) for n, scaled in columns)
-        return [label, *(text(study.score(case)) for case in cases)]
+        case = cases[label]
+        return [
+            label,
+            *(text(study.score(case._replace(length=n))) for n in lengths),
+            *(listed(scores(study.rows(case))), listed(study.pairs(case), 1)),
+            *(text(study.score(case._replace(task="perplexity", length=n)), 1) for n in ends),
+        ]
 
-    table("Ablations", headings(columns), map(row_of, others))
-    changed = {shown(x): plain[x] for x in GATES} | floor
-    gains = {f"{QDECAY} − {label}": [plain[QDECAY], x] for label, x in changed.items()}
-    gains["retrofit − rope"] = [plain[RETROFIT], plain["rope"]]
-    by_length("Differences in recall", gains, study.difference)
-
-    def between(least: float, most: float, case: Case) -> Estimate:
-        seeds = (scores(x for x in y if least <= x["depth"] <= most) for y in study.samples(case))
-        return over_seeds([mean(values, 0, 100) for values in seeds], 0, 100)
-
-    for place, depths in {"far": (0, 0.2), "near": (0.8, 1)}.items():
-        cases = {GAPE: [Case(GAPE, "facts", 0)]}
-        by_length(f"{place} facts", cases, functools.partial(between, *depths))
+    header = ["", *map(tokens, lengths), "64K by seed", "Pairs at 64K, %"]
+    table("Lookup", [*header, "Perplexity at 128", "at 2K"], map(row_of, cases))
+    leads = {label: [cases[OURS], case] for label, case in list(cases.items())[1:]}
+    by_length("Our recipe's lead", leads, study.difference, lengths)
+    ratios = {x: [y._replace(task="perplexity") for y in pair] for x, pair in leads.items()}
+    by_length("Our recipe's perplexity over theirs", ratios, study.difference, ends, 2)
 
 
-def held_out_text(study: Study) -> None:
-    first, last = LENGTHS[::4]
+def as_in_the_papers(study: Study) -> None:
+    cases = {x: Case(x, scaled=False) for x in (PLAIN, "ALiBi", GAPE, "RoPE", YARN, RETROFIT)}
+    by_length("Lookup, with no scale", {x: [y] for x, y in cases.items()}, study.score)
+    gains = {f"{PLAIN} − {x}": [cases[PLAIN], cases[x]] for x in ("ALiBi", "RoPE", YARN)}
+    gains[f"{RETROFIT} − RoPE"] = [cases[RETROFIT], cases["RoPE"]]
+    gains[f"scaled: {PLAIN} − its floor"] = [Case(PLAIN), Case(PLAIN, floor=1)]
+    gains[f"scaled: {PLAIN} − sigmoid"] = [Case(PLAIN), Case(SIGMOID)]
+    for ratio in ("1e-4", "0.01"):
+        pcd = cases["RoPE"]._replace(decoder=f"pcd:ratio={ratio}")
+        gains[f"{pcd.decoder} − greedy"] = [pcd, cases["RoPE"]]
+    by_length("Differences in lookup", gains, study.difference)
+    depths = {"first fifth": (0, 0.2), "last fifth": (0.8, 1)}
+    for place, ends in depths.items():
+        by_length(place, {GAPE: [cases[GAPE]]}, lambda x, ends=ends: study.between(x, *ends))
 
-    def row_of(name: str) -> list[str]:
-        base = Case(name, "perplexity", first)
-        ratios = (
-            study.difference(base._replace(length=last, scaled=x), base) for x in (False, True)
-        )
-        rows = study.rows(Case(name, "perplexity:inside", last))
-        pairs = [100 * np.mean(row["pairs"]) for row in rows if "pairs" in row]
-        share = text(mean(pairs, 0)) if pairs else ""
-        return [shown(name), text(study.score(base), 1), *(text(x, 2) for x in ratios), share]
-
-    header = ["", "Perplexity at 128", "2K over 128", "with the scale", "Pairs computed at 2K, %"]
-    table("Held-out text", header, map(row_of, (*MAIN, *GATES, *ONE_SEED)))
-    rope = Case("rope", "perplexity", 0)
-    ratios = {f"{x} / rope": [rope._replace(name=x), rope] for x in (QDECAY, RETROFIT)}
+    texts = {name: case._replace(task="perplexity") for name, case in cases.items()}
+    by_length(
+        "Perplexity over its own at 128",
+        {name: [case] for name, case in texts.items()},
+        lambda case: study.difference(case, case._replace(length=LENGTHS[0])),
+        LENGTHS[1:],
+        2,
+    )
+    ratios = {f"{x} / RoPE": [texts[x], texts["RoPE"]] for x in (PLAIN, RETROFIT)}
     by_length("Ratios of perplexity", ratios, study.difference, digits=2)
 
 
-def gates(study: Study) -> None:
-    def show(title: str, values: Iterable[float], least: float = 0, most: float = math.inf) -> None:
-        values = list(values)
-        print(f"{title}: {text(mean(values, least, most), 2)}, of {np.round(values, 2)}")
-
-    print()
-    rows = study.rows(Case(GAPE, "perplexity:inside", LENGTHS[0]))
-    show("GAPE, least mean g of a head", (np.min(x["gate"]) for x in rows))
-    show("GAPE, greatest", (np.max(x["gate"]) for x in rows))
-    for layer in range(2):
-        show(f"GAPE, mean g of layer {layer}", (np.mean(x["gate"][layer]) for x in rows))
+def gapes_gates(study: Study) -> None:
+    rows = study.rows(Case(GAPE, "lookup:inside", LENGTHS[0]))
     pairs = ((np.ravel(x["gate"]), np.ravel(x["entropy"])) for x in rows)
-    correlations = (statistics.correlation(*pair) for pair in pairs)
-    show("GAPE, correlation of g and entropy over heads", correlations, -1, 1)
-    rows = study.rows(Case(GAPE, "facts:inside", LENGTHS[-1]))
-    show("GAPE, % of keys protected", (100 * np.mean(x["landmarks"]) for x in rows))
-    show("GAPE, mean g at step 500", map(gate_at_500, study.folders[GAPE]))
-    for task in ("perplexity", "facts"):
-        rows = study.rows(Case(QDECAY, f"{task}:inside", LENGTHS[-1]))
-        show(f"QDecay, % of queries off, {task}", (100 * np.mean(x["off"]) for x in rows))
-
-
-def decoding(study: Study) -> None:
-    def row_of(name: str, decoder: str, length: int) -> list[str]:
-        def gain(task: str) -> Estimate | None:
-            greedy = Case(name, task, length)
-            return study.difference(greedy._replace(decoder=decoder), greedy)
-
-        salience = Case(name, "facts:salience", length)
-        top = statistics.fmean(100 * x["top_8"] for x in study.rows(salience))
-        return [
-            *(f"`{name}`", f"`{decoder}`", tokens(length)),
-            *(text(study.score(salience), 2), f"{top:.0f}"),
-            *(text(gain("facts:salience"), 2), text(gain("facts"))),
-        ]
-
-    for length in LENGTHS[:3]:
-        by_seed = np.round(scores(study.rows(Case("rope", "facts:salience", length))), 2)
-        print(f"rope, salience at {length} by seed: {by_seed}")
-    header = ["", "Decoder", "Length", "Salience", "In the top 8, %"]
-    header += ["PCD's gain in salience", "in recall"]
-    cases = (("rope", "pcd:ratio=1e-4"), ("rope", "pcd:ratio=0.01"), (QDECAY, "pcd"))
-    table("PCD", header, (row_of(*case, n) for case in cases for n in LENGTHS[:3]))
+    by_seed = {
+        "least mean g of a head": (np.min(x["gate"]) for x in rows),
+        "greatest": (np.max(x["gate"]) for x in rows),
+        "correlation of g and entropy over heads": (statistics.correlation(*x) for x in pairs),
+        "% of keys protected": (100 * np.mean(x["landmarks"]) for x in rows),
+        "mean g at step 500": map(gate_at_500, study.runs[GAPE]),
+    }
+    table("GAPE's gates", ["", "By seed"], ([x, listed(y, 2)] for x, y in by_seed.items()))
 
 
 def defaults(folder: Path) -> None:
     def row_of(group: Group) -> list[str]:
         recall = (statistics.fmean(scores(run.results.values())) for run in group.runs)
         gates = (gate_at_500(folder / run.name) for run in group.runs)
-        return [
-            group.label,
-            ", ".join(f"{x:.0f}" for x in recall),
-            ", ".join(f"{x:.1f}" for x in gates),
-        ]
+        return [group.name, listed(recall), listed(gates, 1)]
 
     table("Defaults", ["", "Recall", "Mean g at step 500"], map(row_of, load_groups([folder])))
 
@@ -275,19 +225,26 @@ def gate_at_500(run: Path) -> float:
     return statistics.fmean(x for key, x in read_metrics(run)[499].items() if key.endswith("/mean"))
 
 
-def draw(study: Study, path: Path) -> None:
-    lengths, series = (*LENGTHS, FAR, FARTHEST), []
-    for colour, name in enumerate(DRAWN):
-        found = {n: scores(study.rows(Case(name, "facts", n, scaled=True))) for n in lengths}
-        seeds = {n: values for n, values in found.items() if values}
-        means = {n: statistics.fmean(values) for n, values in seeds.items()}
-        band = {n: (min(x), max(x)) for n, x in seeds.items()}
-        series.append(Line(name.replace("`", ""), means, colour, band=band))
-    series.append(Line("a guess", dict.fromkeys(lengths, 12.5), colour=7, dash=1))
-    with matplotlib.rc_context(STYLE):
-        figure = lines(series, "length in tokens", "recall, %", marks=LENGTHS[:1])
-        figure.suptitle("With the length scale: mean and range of three seeds")
-        figure.savefig(path, dpi=100)
+def draw(study: Study) -> Figure:
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    cost, text = figure.subplots(1, 2, sharey=True)
+    for name, marker in zip(MAIN, "os^Dv<X", strict=True):
+        recall = scores(study.rows(Case(name)))
+        perplexity = scores(study.rows(Case(name, "perplexity", LENGTHS[-1])))
+        cost.scatter(study.pairs(Case(name)), recall, marker=marker, alpha=0.7, label=name)
+        text.scatter(perplexity, recall, marker=marker, alpha=0.7)
+    for axes in (cost, text):
+        chance = axes.axhline(study.rows(Case(OURS))[0]["chance"], color="black", lw=1, ls="--")
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.grid(alpha=0.25)
+    chance.set_label("chance")
+    text.xaxis.set_minor_formatter("{x:g}")
+    cost.set(xlabel="attention's pairs computed at 64K, %", ylabel="lookups right at 64K, %")
+    text.set(xlabel="perplexity at 2K")
+    figure.legend(loc="outside right center", frameon=False)
+    figure.suptitle("Trained at 128 tokens. Each mark is a seed, and the top left is best.")
+    return figure
 
 
 def main() -> None:
@@ -296,17 +253,16 @@ def main() -> None:
     parser.add_argument("--figure", type=Path, help="a .png, .svg or .pdf file")
     options = parser.parse_args()
     study = Study(options.folder)
-    if missing := [x for x in (*MAIN, *GATES, *ONE_SEED) if x != YARN and x not in study.folders]:
+    if missing := [name for name, runs in study.runs.items() if not runs]:
         parser.error(f"{options.folder} has no run of {missing[0]}. Run `pretrain sweep study`.")
-    recall(study)
-    ablations(study)
-    held_out_text(study)
-    gates(study)
-    decoding(study)
+    with_the_scale(study)
+    as_in_the_papers(study)
+    gapes_gates(study)
     if (tuning := options.folder.with_name("study-defaults")).exists():
         defaults(tuning)
     if options.figure:
-        draw(study, options.figure)
+        with matplotlib.rc_context(STYLE):
+            draw(study).savefig(options.figure, dpi=100)
 
 
 if __name__ == "__main__":

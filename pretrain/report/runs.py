@@ -90,11 +90,6 @@ class Group(NamedTuple):
     runs: list[RunResults]
 
     @property
-    def label(self) -> str:
-        """The name, as tools/study_results.py reads it."""
-        return self.name
-
-    @property
     def step(self) -> int | None:
         """The last step evaluated."""
         return next((run.step for run in self.runs if run.step is not None), None)
