@@ -2,10 +2,10 @@
 data:
   validation_share: 0.1
   sources:
-    text: {path: data/study-defaults/text, inputs: "builtin:python", weight: 1}
-    facts: {path: data/study-defaults/facts, inputs: builtin:facts/documents=10000/length=128, weight: 2}
+    text: {path: data/study/text, inputs: "builtin:python", weight: 1}
+    facts: {path: data/study/facts, inputs: builtin:facts/documents=10000/length=128, weight: 2}
     # Without short examples, whose answers are dense, recall takes far longer to be learned.
-    short: {path: data/study-defaults/short, inputs: builtin:facts/documents=30000/length=32, weight: 2}
+    short: {path: data/study/short, inputs: builtin:facts/documents=30000/length=32, weight: 2}
 model:
   slope_order: standard  # as when its results were measured
   layers: 2
