@@ -33,5 +33,5 @@ def _named_path(text: str) -> tuple[str | None, str]:
     splits = [(text[:n], text[n + 1 :]) for n, letter in enumerate(text) if letter == "="]
     for name, path in [(None, text), *splits]:
         if os.path.isdir(path := os.path.expanduser(path)):  # noqa: PTH112  # never raises
-            return name, path
+            return name, str(Path(path))  # so that `run` and `./run/` are one
     return None, text

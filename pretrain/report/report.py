@@ -31,12 +31,17 @@ def write_report(
     """Write the page to `out`, and return the folder beside it with the figures and tables."""
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UserError(f"--out {out}: name a file that ends in .html")
-    groups = load_groups(paths, names)
-    page, against = Page(out, SettingColumns(groups)), Baseline(choose_baseline(groups, baseline))
+    groups, absent = load_groups(paths, names), never_started(paths)
+    # A sweep's report job is queued with its baseline, which may then fail before it starts.
+    lost = next((x for x in absent if baseline and x.resolve() == baseline.resolve()), None)
+    against = Baseline(choose_baseline(groups, None if lost else baseline))
+    page = Page(out, SettingColumns(groups))
     with matplotlib.rc_context(STYLE):
         add_comparison(page, groups, against)
-        if absent := never_started(paths):
-            page.warning(f"submitted, but not started: {'; '.join(absent)}.")
+        if absent:
+            page.warning(f"submitted, but not started: {'; '.join(x.name for x in absent)}.")
+        if lost:
+            page.warning(f"the report cannot compare with {lost.name}, so it chose a baseline.")
         add_scores(page, groups, against)
         add_costs(page, groups)
         add_curves(page, groups, against)

@@ -174,10 +174,10 @@ def group_in(groups: Sequence[Group], folder: Path) -> Group | None:
     return next(iter(own), None)
 
 
-def never_started(paths: Sequence[Path]) -> list[str]:
+def never_started(paths: Sequence[Path]) -> list[Path]:
     """The runs of these sweeps that were queued on Slurm, and have nothing to show."""
     queued = (x.parents[1] for path in paths for x in sorted(path.glob("*/slurm/jobs.json")))
-    return [x.name for x in queued if not (x / IDENTITY).exists() and not (x / RESULTS).exists()]
+    return [x for x in queued if not (x / IDENTITY).exists() and not (x / RESULTS).exists()]
 
 
 def _given_names(groups: list[Group], names: Mapping[Path, str]) -> list[str]:

@@ -196,3 +196,18 @@ def test_equal_runs_in_folders_of_one_name_are_told_apart(tmp_path):
     add(new_run("c", ALIBI), {128: 90})
     assert list(report(tmp_path, "a", "b")[1][0])[1:] == ["rope (a/run)", "rope (b/run)"]
     assert list(report(tmp_path, "a", "rope=c")[1][0])[1:] == ["rope (run)", "rope"]
+
+
+def test_a_sweep_whose_baseline_never_started_still_gets_its_report(tmp_path):
+    add(new_run("grid/encoding=rope", ROPE), {128: 90})
+    (jobs := tmp_path / "grid/encoding=alibi/slurm/jobs.json").parent.mkdir(parents=True)
+    jobs.write_text("{}")
+    assert main(["report", "grid", "--baseline", "grid/encoding=alibi"]) == 0
+    assert "cannot compare with encoding=alibi" in (tmp_path / "report.html").read_text()
+    assert main(["report", "grid", "--baseline", "other/encoding=alibi"]) == 2
+
+
+def test_two_names_for_one_folder_are_refused_however_it_is_spelled(capsys):
+    new_run("run", ROPE)
+    assert main(["report", "a=run", "b=./run/"]) == 2
+    assert "named both 'a' and 'b'" in capsys.readouterr().err
