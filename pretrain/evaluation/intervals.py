@@ -98,12 +98,18 @@ def _wilson(centre: float, count: float, least: float, most: float) -> Estimate:
     return Estimate(centre, max(least, min(low, centre)), min(most, max(high, centre)))
 
 
-def paired_gain(values: Sequence[float], baseline: Sequence[float], most: float) -> Estimate:
-    """The mean gain on the same samples, scored in steps from 0 to `most`, so ties may be luck."""
+def paired_gain(
+    values: Sequence[float], baseline: Sequence[float], most: float, questions: int | None = None
+) -> Estimate:
+    """The mean gain on the same samples, scored in steps from 0 to `most`, so ties may be luck.
+
+    If no sample differs from another, their `questions` count as independent: see `clustered_mean`.
+    """
     gains = [value - other for value, other in zip(values, baseline, strict=True)]
     gain, are_alike = gains[0], len(gains) > 1 and len(set(gains)) == 1
     if not any(gains) or (are_alike and abs(gain) < most):
-        share = 1 - 0.05 ** (1 / len(gains))  # bounds the samples that might gain otherwise
+        trials = questions if questions and are_alike else len(gains)
+        share = 1 - 0.05 ** (1 / trials)  # bounds the trials that might gain otherwise
         return Estimate(float(gain), gain - share * (most + gain), gain + share * (most - gain))
     return mean(gains, -most, most)
 

@@ -78,7 +78,8 @@ def gain_by_sample(task: str, pairs: Sequence[tuple[Row, Row]]) -> Estimate:
         return mean_by_document(gains, documents)
     if (mode := task.rpartition(":")[2]) in ("likelihood", "inside"):  # which never tie by luck
         return mean(gains).within(-100, 100)
-    return paired_gain(ours, theirs, 1 if mode == "salience" else 100)
+    questions = sum(len(x.get("right", ())) for x, _ in pairs)
+    return paired_gain(ours, theirs, 1 if mode == "salience" else 100, questions)
 
 
 def missing_result(task: str, length: int | None, decoder: str, reason: str) -> Row:

@@ -145,6 +145,6 @@ def _samples_in(folder: Path) -> dict[tuple[object, ...], _Samples]:
     for row in read_samples(folder):
         if row.get("score") is not None:
             text = hash((row.get("prompt"), *row.get("answers", ())))
-            kept: Row = {name: row[name] for name in ("score", "document") if name in row}
+            kept: Row = {x: row[x] for x in ("score", "document", "right") if x in row}
             cells[row["task"], row["length"], row["decoder"]][row["index"], text] = kept
     return cells

@@ -22,7 +22,7 @@ from pretrain.decoding import PCD
 from pretrain.decoding.decoder import Decoder
 from pretrain.evaluation.intervals import clustered_mean, paired_gain
 from pretrain.evaluation.problems import ImpossibleError
-from pretrain.evaluation.summary import summarise
+from pretrain.evaluation.summary import gain_by_sample, summarise
 from pretrain.evaluation.tasks.lookup import Lookups, shape_of
 from tests.pretrain.decoding.tiny import build, byte_tokenizer
 from tests.pretrain.evaluation.test_evaluate import ids, run
@@ -163,6 +163,13 @@ def test_intervals_cover_the_mean_though_questions_fail_together(samples, beta):
     scores = 100 * rng.binomial(16, rng.beta(*beta, (500, samples))) / 16
     found = [clustered_mean(row, 16 * samples) for row in scores.tolist()]
     assert statistics.fmean(x.low <= truth <= x.high for x in found) > 0.93
+
+
+def test_a_tie_is_bounded_by_its_questions():
+    sample = {"score": 100, "right": [True] * 25}
+    # The rule of three: no event in 100 trials bounds its chance at 3%.
+    assert gain_by_sample("lookup", [(sample, sample)] * 4) == pytest.approx((0, -3, 3), abs=0.1)
+    assert gain_by_sample("lookup", [(sample, sample)]).high == pytest.approx(95)
 
 
 def test_no_interval_is_empty():
