@@ -1,4 +1,4 @@
-# 1.3B parameters with GPT-2's tokenizer, on 26B tokens. Sized for one H100; not run on a GPU.
+# 1.3B parameters with GPT-2's tokenizer, on 26B tokens. Sized for one H100.
 extends: 125m
 model:
   layers: 24

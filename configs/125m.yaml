@@ -1,4 +1,4 @@
-# 124M parameters with GPT-2's tokenizer, on 2.6B tokens. Sized for one H100; not run on a GPU.
+# 124M parameters with GPT-2's tokenizer, on 2.6B tokens. Sized for one H100.
 data:
   tokenizer: openai-community/gpt2
 model:

@@ -1,4 +1,4 @@
-# 360M parameters with GPT-2's tokenizer, on 7.3B tokens. Sized for one H100; not run on a GPU.
+# 360M parameters with GPT-2's tokenizer, on 7.3B tokens. Sized for one H100.
 extends: 125m
 model:
   layers: 24

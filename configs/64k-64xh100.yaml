@@ -1,4 +1,4 @@
-# 8b on 64K windows, 168B tokens. Sized for 8 nodes of 8 H100s; not run on a GPU.
+# 8b on 64K windows, 168B tokens. Sized for 8 nodes of 8 H100s.
 # Each node is one ring, and only ZeRO's traffic leaves it.
 # Web pages alone leave such windows little context: see what `pretrain plan` says of your data.
 extends: 8b

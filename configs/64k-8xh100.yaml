@@ -1,4 +1,4 @@
-# 1.3b on 64K windows, 26B tokens. Sized for one node of 8 H100s; not run on a GPU.
+# 1.3b on 64K windows, 26B tokens. Sized for one node of 8 H100s.
 # Web pages alone leave such windows little context: see what `pretrain plan` says of your data.
 extends: 1.3b
 model:

@@ -1,5 +1,5 @@
 # Llama 3 8B's shape: 7.4B parameters with GPT-2's tokenizer, 8.0B with Llama 3's. 168B tokens.
-# Sized for 8 H100s; not run on a GPU.
+# Sized for 8 H100s.
 extends: 125m
 model:
   layers: 32

@@ -1,5 +1,5 @@
 # A fair comparison at 360M, for `pretrain sweep`: every encoding is scored with the length scale,
-# and RoPE with YaRN too. Give `model.encoding=A,B` for other encodings. Not run on a GPU.
+# and RoPE with YaRN too. Give `model.encoding=A,B` for other encodings.
 extends: train-4k-test-64k
 sweep:
   - model.encoding=rope,nope,alibi+qdecay

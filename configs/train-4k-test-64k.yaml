@@ -1,5 +1,5 @@
 # Length extrapolation: train 360m on 4K windows, and test it on up to 16 times that.
-# Sized for 8 H100s; not run on a GPU. `compare-4k-64k` sweeps it over encodings.
+# Sized for 8 H100s. `compare-4k-64k` sweeps it over encodings.
 extends: 360m
 train:
   seq_len: 4096

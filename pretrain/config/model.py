@@ -138,7 +138,7 @@ class ModelConfig(_Options):  # type: ignore[misc]
     slope_order: Literal["standard", "balanced"] = "balanced"
     """Which head gets which of ALiBi's slopes. `balanced` evens out ranks that split the heads."""
     layer_encodings: list[str] = []
-    """A pattern that repeats over the layers, in place of `encoding`: `[rope, rope, nope]`."""
+    """A pattern that repeats over the layers, in place of `encoding`: `[nope, rope, rope]`."""
     layer_windows: list[Annotated[Tokens, Field(ge=0, lt=1 << 31)]] = []
     """Such a pattern of sliding windows, in keys. 0 is no window."""
     length_scale: Literal[LengthScaleKind, "auto"] = "none"

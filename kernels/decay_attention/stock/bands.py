@@ -1,4 +1,4 @@
-"""Windows for the stock kernels, `flash` and `varlen`. Not run on a GPU.
+"""Windows for the stock kernels, `flash` and `varlen`.
 
 FlashAttention's window is a band. It counts tokens, and lines the last query of a segment up with
 its last key: of m queries and n keys, query i sees the keys from i + n − m − left on. A ring's

@@ -1,4 +1,4 @@
-"""The flash-attn backend, for blocks with no decay and no padding. It has not run on a GPU.
+"""The flash-attn backend, for blocks with no decay and no padding.
 
 It calls the functions under flash-attn's autograd wrappers, because a ring hop must hand the whole
 row's log-sum-exp to the backward pass. Their signatures are the same from 2.7.0 to 2.8.3.

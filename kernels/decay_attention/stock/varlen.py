@@ -1,4 +1,4 @@
-"""torch's own kernels, for blocks with no decay whose documents the host knows. Not run on a GPU.
+"""torch's own kernels, for blocks with no decay whose documents the host knows.
 
 Where no window cuts them, cuDNN gets a block whose rows are each one document, and the bulk of
 a packed row's long documents. All else goes to torch's variable-length FlashAttention. These are
