@@ -2,7 +2,7 @@
 # Every model has the `recall` preset's data, size, local mixing and length scale.
 extends: recall
 model:
-  qdecay: {cutoff: 0}
+  qdecay: {cutoff: null}
 train:
   reach_penalty: 0
 evaluation:
@@ -15,7 +15,7 @@ sweep:
   - model.layer_encodings=[nope,rope] model.layer_windows=[0,32] seed=1,2,3,4,5
   # QDecay without the penalty, without the cutoff, and with neither.
   - model.encoding=alibi+qdecay model.qdecay.cutoff=12 seed=1,2,3
-  - model.encoding=alibi+qdecay train.reach_penalty=0.3 seed=1,2,3
+  - model.encoding=alibi+qdecay train.reach_penalty=0.3 model.qdecay.cutoff=0 seed=1,2,3
   - model.encoding=alibi+qdecay,alibi seed=1,2,3
   # For the papers' claims: a gate that never reaches 0, and GAPE added to the RoPE model.
   - model.encoding=alibi+qdecay model.qdecay.gate=sigmoid seed=1,2,3
@@ -32,7 +32,7 @@ sweep:
     evaluation.tasks=lookup evaluation.lengths=[16k,64k] evaluation.samples=4
   - model.encoding=alibi+qdecay model.qdecay.cutoff=12 seed=1,2,3
     evaluation.tasks=lookup evaluation.lengths=[16k,64k] evaluation.samples=4
-  - model.encoding=alibi+qdecay train.reach_penalty=0.3 seed=1,2,3
+  - model.encoding=alibi+qdecay train.reach_penalty=0.3 model.qdecay.cutoff=0 seed=1,2,3
     evaluation.tasks=lookup evaluation.lengths=[16k,64k] evaluation.samples=4
   - model.encoding=alibi+qdecay,alibi seed=1,2,3
     evaluation.tasks=lookup evaluation.lengths=[16k,64k] evaluation.samples=4

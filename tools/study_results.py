@@ -14,6 +14,7 @@ from typing import NamedTuple
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from pretrain.evaluation.intervals import Estimate, mean
 from pretrain.evaluation.store import RESULTS, SAMPLES, read_settings
@@ -33,7 +34,7 @@ MAIN = (OURS, YARN, "NoPE", HYBRID, "FoX", GAPE, "RoPE")
 NAMES = {
     "encoding=alibi+qdecay,reach_penalty=0.3,qdecay.cutoff=12": OURS,
     "encoding=alibi+qdecay,qdecay.cutoff=12": "no penalty",
-    "encoding=alibi+qdecay,reach_penalty=0.3": "no cutoff",
+    "encoding=alibi+qdecay,reach_penalty=0.3,qdecay.cutoff=0": "no cutoff",
     "encoding=alibi+qdecay": PLAIN,
     "encoding=alibi+qdecay,qdecay.gate=sigmoid": SIGMOID,
     "encoding=alibi": "ALiBi",
@@ -239,7 +240,8 @@ def draw(study: Study) -> Figure:
         axes.xaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.25)
     chance.set_label("chance")
-    text.xaxis.set_minor_formatter("{x:g}")
+    text.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
+    text.minorticks_off()
     cost.set(xlabel="attention's pairs computed at 64K, %", ylabel="lookups right at 64K, %")
     text.set(xlabel="perplexity at 2K")
     figure.legend(loc="outside right center", frameon=False)
