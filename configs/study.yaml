@@ -38,6 +38,19 @@ sweep:
     evaluation.tasks=lookup evaluation.lengths=[16k,64k] evaluation.samples=4
   - model.encoding=alibi+qdecay model.qdecay.gate=sigmoid seed=1,2,3
     evaluation.tasks=lookup evaluation.lengths=[16k,64k] evaluation.samples=4
+  # Both layers' pairs. A plain lookup runs the last layer for its questions alone.
+  - model.encoding=alibi+qdecay train.reach_penalty=0.3 model.qdecay.cutoff=12 seed=1,2,3,4,5
+    evaluation.tasks=lookup:inside evaluation.lengths=64k evaluation.samples=1
+  - model.encoding=fox,p-rope+gape seed=1,2,3,4,5
+    evaluation.tasks=lookup:inside evaluation.lengths=64k evaluation.samples=1
+  - model.encoding=alibi+qdecay model.qdecay.cutoff=12 seed=1,2,3
+    evaluation.tasks=lookup:inside evaluation.lengths=64k evaluation.samples=1
+  - model.encoding=alibi+qdecay train.reach_penalty=0.3 model.qdecay.cutoff=0 seed=1,2,3
+    evaluation.tasks=lookup:inside evaluation.lengths=64k evaluation.samples=1
+  - model.encoding=alibi+qdecay,alibi seed=1,2,3
+    evaluation.tasks=lookup:inside evaluation.lengths=64k evaluation.samples=1
+  - model.encoding=alibi+qdecay model.qdecay.gate=sigmoid seed=1,2,3
+    evaluation.tasks=lookup:inside evaluation.lengths=64k evaluation.samples=1
   # YaRN, stretched to the longest length of each evaluation.
   - model.encoding=rope seed=1,2,3,4,5 evaluation.rope_scaling=yarn evaluation.rope_factor=16
   - model.encoding=rope seed=1,2,3,4,5 evaluation.rope_scaling=yarn evaluation.rope_factor=512

@@ -60,9 +60,11 @@ def test_the_wheel_runs_the_demo(tmp_path):
 
     def cost(run):
         rows = map(json.loads, (out / run / "evaluations.jsonl").read_text().splitlines())
-        return next(x["cost"] for x in rows if x["length"] == 65536 and not x["rope_scaling"])
+        far = (x for x in rows if (x["task"], x["length"]) == ("lookup", 65536))
+        return next(x["cost"] for x in far if not x["rope_scaling"])
 
-    assert float(pairs[-1]) == pytest.approx(100 * cost("run")["pairs"], rel=0.05, abs=0.05)
+    share = 100 * mean("lookup:inside", 65536, "pairs")
+    assert pairs[-1] == f"{share:.{int(share < 10)}f}"
     speed_up = cost("baseline")["seconds"] / cost("run")["seconds"]
     assert f"a speed-up of {speed_up:.1f}×" in demo.stdout
     assert (site / "pretrain" / "configs" / "sites" / "gpu.yaml").exists()

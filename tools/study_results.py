@@ -22,7 +22,6 @@ from pretrain.evaluation.summary import gain_by_sample
 from pretrain.report.figures import STYLE, tokens
 from pretrain.report.runs import Group, load_groups
 from pretrain.report.seeds import mean_gain, mean_score
-from pretrain.runs.evaluations import COST
 from pretrain.runs.metrics import read_metrics
 from pretrain.runs.rows import Row, read_rows
 
@@ -45,7 +44,8 @@ NAMES = {
     "layer_encodings=*": HYBRID,
     "init_from=*": RETROFIT,
 }
-HYBRID_WINDOW = 32
+# The share of pairs that their masks leave at 64K. The hybrid's second layer has a window of 32.
+UNDECAYED = {"RoPE": 1, YARN: 1, "NoPE": 1, HYBRID: (1 + 2 * 32 / FAR[-1]) / 2}
 
 
 class Case(NamedTuple):
@@ -108,10 +108,10 @@ class Study:
         return mean(list(map(score, self._samples[case].values())), 0, 100)
 
     def pairs(self, case: Case) -> list[float]:
-        """The per cent of pairs that each seed computed. With no decay, those that it needs."""
-        window = 2 * HYBRID_WINDOW / case.length
-        needed = (1 + window) / 2 if case.name == HYBRID else 1
-        return [100 * row[COST].get("pairs", needed) for row in self.rows(case)]
+        """The per cent of pairs that each seed computes, over all layers and tokens."""
+        if case.name in UNDECAYED:
+            return [100 * UNDECAYED[case.name]] * len(self.rows(case))
+        return [100 * np.mean(x["pairs"]) for x in self.rows(case._replace(task="lookup:inside"))]
 
 
 def scores(rows: Iterable[Row]) -> list[float]:

@@ -1,6 +1,7 @@
 import argparse
 import shlex
 import shutil
+import statistics
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,13 +48,14 @@ def _table(runs: "list[DemoRun]") -> Iterator[str]:
     for config, _, results in runs:
         for row in (x for x in results if x["score"] is not None):
             task: str = row["task"]
-            figures = {_TITLES.get(task, task): row["score"]}
-            if task == "lookup" and "pairs" in row.get(COST, {}):
-                figures[_PAIRS] = 100 * row[COST]["pairs"]
+            title, score = _TITLES.get(task, task), row["score"]
+            if task.endswith("inside"):
+                if "pairs" not in row:
+                    continue
+                title, score = _PAIRS, 100 * statistics.fmean(map(statistics.fmean, row["pairs"]))
             name = name_of(config) + f" with {row['rope_scaling']}" * bool(row["rope_scaling"])
             name += f", {row['decoder']}" * (row["decoder"] != "greedy")
-            for title, figure in figures.items():
-                cells.setdefault(title, {}).setdefault(name, {})[row["length"]] = figure
+            cells.setdefault(title, {}).setdefault(name, {})[row["length"]] = score
     found = {n for by_name in cells.values() for scores in by_name.values() for n in scores}
     lengths = sorted(found, key=lambda n: n or 0)
     lines = [["Tokens", "", *(f"{n:,}" if n else "" for n in lengths)]]

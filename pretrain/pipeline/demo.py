@@ -97,7 +97,10 @@ def _more_tests(config: Config) -> Iterator[Config]:
     """Cells that test lookups far past the training length, and RoPE with YaRN."""
     samples = min(_FAR_SAMPLES, config.evaluation.samples or _FAR_SAMPLES)
     yield (far := _evaluated(config, tasks=["lookup"], lengths=[_FAR], samples=samples))
-    if name_of(config) == "rope" and config.model.rope.scaling == "none":
+    if any(x.decays for x in config.model.parts):  # `inside` counts the pairs of every layer
+        lengths = sorted({max(config.evaluation.lengths), _FAR})
+        yield _evaluated(config, tasks=["lookup:inside"], lengths=lengths, samples=1)
+    elif name_of(config) == "rope" and config.model.rope.scaling == "none":
         for plain in (config, far):  # YaRN is how RoPE is usually taken further
             if (factor := max(plain.evaluation.lengths) / config.train.seq_len) > 1:
                 yield _evaluated(plain, rope_scaling="yarn", rope_factor=factor)
