@@ -228,22 +228,22 @@ def gate_at_500(run: Path) -> float:
 
 def draw(study: Study) -> Figure:
     figure = Figure(figsize=(9, 4), layout="constrained")
-    cost, text = figure.subplots(1, 2, sharey=True)
+    cost, quality = figure.subplots(1, 2, sharey=True)
     for name, marker in zip(MAIN, "os^Dv<X", strict=True):
         recall = scores(study.rows(Case(name)))
         perplexity = scores(study.rows(Case(name, "perplexity", LENGTHS[-1])))
         cost.scatter(study.pairs(Case(name)), recall, marker=marker, alpha=0.7, label=name)
-        text.scatter(perplexity, recall, marker=marker, alpha=0.7)
-    for axes in (cost, text):
+        quality.scatter(perplexity, recall, marker=marker, alpha=0.7)
+    for axes in (cost, quality):
         chance = axes.axhline(study.rows(Case(OURS))[0]["chance"], color="black", lw=1, ls="--")
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.25)
     chance.set_label("chance")
-    text.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
-    text.minorticks_off()
+    quality.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
+    quality.minorticks_off()
     cost.set(xlabel="attention's pairs computed at 64K, %", ylabel="lookups right at 64K, %")
-    text.set(xlabel="perplexity at 2K")
+    quality.set(xlabel="perplexity at 2K")
     figure.legend(loc="outside right center", frameon=False)
     figure.suptitle("Trained at 128 tokens. Each mark is a seed, and the top left is best.")
     return figure
