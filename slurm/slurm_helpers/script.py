@@ -18,8 +18,13 @@ export journal={files}-{id}.journal
 export exits=$journal.${{SLURM_RESTART_COUNT:-0}}
 note() {{ echo "$*" >> "$journal" || exit 1; }}
 note started "${{SLURM_RESTART_COUNT:-0}}"
-# A signal ends `wait` early.
-outlast() {{ while kill -0 "$1" 2> /dev/null; do wait "$1"; done; wait "$1"; }}
+# Polled, since a signal ends `wait` early, and bash then loses a status that came with it.
+outlast() {{
+    while kill -0 "$1"; do sleep 0.2; done 2> /dev/null
+    wait "$1"
+    status=$?
+    if (( status > 128 )); then wait "$1"; status=$?; fi  # that may have been our own signal
+}}
 
 # USR1 warns of the time limit. The tasks get the warning as a line of input, since Slurm may
 # send a signal to all their processes, and those that serve a container's files would die of it.
@@ -42,24 +47,27 @@ task() {{
 {lines} &
     child=$!
     # By default Slurm signals only this shell, and it is the command that must save.
-    trap 'kill -USR1 "$child"' USR1
-    trap 'kill -TERM "$child"' TERM
+    trap 'kill -USR1 "$child" 2> /dev/null' USR1
+    trap 'kill -TERM "$child" 2> /dev/null' TERM
     {{ read -r && kill -USR1 "$child"; }} <&0 &> /dev/null &
     outlast "$child"
-    status=$?
     kill $! 2> /dev/null
-    # srun reports one status, and it may be that of a task that it killed itself.
-    if (( status == {refused} || status == {resume} )); then : > "$exits.$status"; fi
-    # A failure makes srun kill the other tasks, which may still be saving.
-    return $(( status == {resume} ? 0 : status ))
+    return "$status"
 }}
-{srun} bash -c "$(declare -f outlast task); task" <&"$warnings" &
-outlast $!
-status=$?"""
+# After a failure srun kills the other tasks, and may report their status. The first is the cause.
+leave() {{
+    if (( $1 )); then (set -o noclobber; echo "$1" > "$exits.first") 2> /dev/null; fi
+    if (( $1 == {refused} )); then echo "$1" > "$exits.refused"; fi
+    exit $(( $1 == {resume} ? 0 : $1 ))  # the others may still be saving
+}}
+{srun} bash -c "$(declare -f outlast task leave); task; leave \\$?" <&"$warnings" &
+outlast $!"""
 
 _END = """\
-for asked in {resume} {refused}; do
-    if rm "$exits.$asked" 2> /dev/null; then status=$asked; fi
+# A refusal wins, since the tasks that it brought down may have ended sooner.
+for cause in "$exits.first" "$exits.refused"; do
+    if [[ -s $cause ]]; then status=$(< "$cause"); fi
+    rm -f "$cause"
 done
 if (( status == 0 )); then note completed; exit 0; fi
 if [[ $terminated ]]; then note terminated "$status"; exit "$status"; fi

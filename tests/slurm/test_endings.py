@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -43,6 +44,12 @@ helper.kill()
 sys.exit(status)
 """
 TIMES_OUT = 'scontrol() {{ (( ++tries > {} )) && command scontrol "$@"; }}; sleep() {{ :; }}'
+# Task 1 fails once task 0 can answer the TERM that srun then sends.
+ONE_FAILS = """
+if (( SLURM_PROCID )); then until [[ -e $1/ready ]]; do sleep 0.1; done; {first}; fi
+trap '{other}' TERM; touch "$1/ready"; while :; do sleep 0.1; done
+"""
+SLOW_START = 'mktemp() { (( SLURM_PROCID )) || sleep 999; command mktemp "$@"; }; export -f mktemp'
 TWO_NODES = ["--nodes=2", "--ntasks=2"]
 
 
@@ -94,6 +101,11 @@ def cases(cluster, tmp_path_factory):
     # Slurm looks at time limits every 30 s, and sends the warning up to a minute early.
     add("time-limit", None, "--time=30", warning=30 * 60 - 40)
     add("crash", "exit 1", retries=2)
+    add("one-crashes", ONE_FAILS.format(first="exit 3", other="exit 143"), retries=0)
+    add("one-is-killed", ONE_FAILS.format(first="kill -9 $$", other="exit 143"), retries=0)
+    add("crash-then-save", ONE_FAILS.format(first="exit 3", other="exit 75"), retries=0)
+    add("crash-then-refusal", ONE_FAILS.format(first="exit 3", other="exit 2"))
+    add("one-cannot-unpack", "sleep 999", retries=0, archive=Path("none"), setup=[SLOW_START])
     add("always-interrupted", "exit 75")
     add("killed", "[[ $SLURM_RESTART_COUNT ]] || { (( SLURM_PROCID )) && kill -9 $$; sleep 999; }")
     add("progress", 'n=${SLURM_RESTART_COUNT:-0}; touch "$1/saved-$n"; (( n == 2 ))')
@@ -140,6 +152,11 @@ def test_s1_every_task_saves_and_the_job_is_requeued_once(cases, name, received)
     ("name", "restarts", "event", "status"),
     [
         ("crash", 2, "gave-up", 1),
+        ("one-crashes", 0, "gave-up", 3),
+        ("one-is-killed", 0, "gave-up", 128 + signal.SIGKILL),
+        ("crash-then-save", 0, "gave-up", 3),
+        ("crash-then-refusal", 0, "refused", 2),
+        ("one-cannot-unpack", 0, "gave-up", 1),
         ("always-interrupted", 1, "gave-up", 75),
         ("refused", 0, "refused", 2),
         ("no-controller", 0, "not-requeued", 75),
