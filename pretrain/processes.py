@@ -20,6 +20,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import IO, Any, Self
 
 from data_prep.errors import NO_ROOM, DataError, TransientError, failed_write
@@ -166,6 +167,9 @@ def exit_status(
     atexit.register(gc.freeze)
     # A notebook names its own, which we may not have. We draw only into files.
     os.environ.pop("MPLBACKEND", None)
+    # Large tensors in huge pages save a training step on a CPU most of its page faults.
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():  # or torch would warn
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         return work() or 0
     except (UserError, DataError, SlurmError, RankError) as error:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from .patching import replaced
+from pretrain.patching import replaced
 
 # (attention module, q, k, mask, the attention function's options) to (q, k). Both are rotated,
 # [batch, heads, tokens, size], and k includes the cache.

@@ -10,10 +10,10 @@ from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from decay_attention import attention
+from pretrain.patching import replaced
 
 from .attention_tap import registered
 from .model_parts import frequency_buffers
-from .patching import replaced
 
 
 @contextmanager

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from pretrain.config.section import Section
 from pretrain.errors import UserError
+from pretrain.patching import cache_in, forward_through, replaced
 
 from .model_parts import unwrapped
-from .patching import cache_in, forward_through, replaced
 from .prefill import in_chunks
 from .prompts import Prompt
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from pretrain.config.section import Positive, Share
+from pretrain.patching import forward_through
 
 from .decoder import Decoder
 from .model_parts import decoder_layers
-from .patching import forward_through
 
 _BUCKET = 20  # layers at most, every other one of which is a candidate
 

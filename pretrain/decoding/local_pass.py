@@ -11,6 +11,7 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 
 from pretrain.errors import UserError
+from pretrain.patching import replaced
 
 from .model_parts import (
     describe,
@@ -20,7 +21,6 @@ from .model_parts import (
     rotary_base,
     rotary_tables,
 )
-from .patching import replaced
 
 _TABLE_BASE = 10_000.0  # GPT-J and CodeGen have it in their code, not in their configs
 

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from pretrain.config.section import Natural, Positive
 from pretrain.errors import UserError
+from pretrain.patching import cache_in, forward_through
 
 from .attention_tap import tapped
 from .decoder import Decoder
 from .model_parts import decoder_layers, describe, parts_named
-from .patching import cache_in, forward_through
 from .prefill import sliced_mlps
 from .stock_rotation import Frequencies, frequencies_by_layer, turned
 

@@ -20,11 +20,11 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from pretrain.config.section import Count, Share
 from pretrain.errors import UserError
+from pretrain.patching import cache_in, forward_through, hidden, replaced
 
 from .decoder import Decoder, Logits, unpatched
 from .local_pass import Locality, LocalPass
 from .model_parts import describe, input_device
-from .patching import cache_in, forward_through, hidden, replaced
 from .prefill import in_chunks
 from .two_rows import fast_two_row_linear
 

@@ -6,10 +6,10 @@ from typing import Any
 from transformers import GenerationConfig
 
 from pretrain.errors import UserError
+from pretrain.patching import replaced
 
 from .decoder import Decoder
 from .model_parts import unwrapped
-from .patching import replaced
 
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _COLDEST = 1e-6  # below this, dividing the logits may overflow, and sampling is greedy anyway

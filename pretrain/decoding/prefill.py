@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from pretrain.patching import cache_in, replaced
+
 from .chunk_patches import rotating_up_to, without_causal_masks
 from .model_parts import encodings, unwrapped
-from .patching import cache_in, replaced
 
 CHUNK_TOKENS = 4096  # of all rows together. Fewer save little memory, and cost time
 CHUNK_LOGITS = 1 << 25

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from .patching import replaced
+from pretrain.patching import replaced
 
 
 @contextmanager

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from pretrain.decoding.patching import replaced
 from pretrain.model.architecture import Architecture
 from pretrain.model.encoding import Encoding
+from pretrain.patching import replaced
 
 from .exporting.bundle import ENTRY
 from .exporting.config import own_config

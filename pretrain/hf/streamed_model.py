@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers import LogitsProcessorList
 
-from pretrain.decoding.patching import replaced
 from pretrain.model.weights import is_gate
+from pretrain.patching import replaced
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _STREAMED = re.compile(r"\w_(proj|norm)\.")  # parts of attention that a hook of their own loads

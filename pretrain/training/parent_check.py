@@ -8,8 +8,8 @@ import torch
 from pretrain.checkpoint.format import Checkpoint
 from pretrain.config.encoding_parts import BUILTIN_ENCODINGS, name_of, parts_of
 from pretrain.config.model import shortest_pattern
-from pretrain.decoding.patching import replaced
 from pretrain.model.architecture import Architecture
+from pretrain.patching import replaced
 from pretrain.runs.init_from import changed_options
 
 from .preflight import RunSpec

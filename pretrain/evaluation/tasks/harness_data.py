@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pretrain.config.task_names import ESSAY_TASKS, HARNESS
 from pretrain.data.downloads import Download
-from pretrain.decoding.patching import replaced
 from pretrain.errors import UserError
+from pretrain.patching import replaced
 
 from .harness import Harness, explaining
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from decay_attention import Stats
 from pretrain.decoding.model_parts import encodings
-from pretrain.decoding.patching import replaced
+from pretrain.patching import replaced
 
 
 class Call(NamedTuple):
