@@ -65,14 +65,18 @@ def _submit(
     folder: Path, configs: list["Config"], site: "SiteProfile", baseline: Path | None, dry_run: bool
 ) -> None:
     from pretrain.pipeline.parent import expecting_parents
-    from pretrain.pipeline.stages import check_shared_data
+    from pretrain.pipeline.stages import Scans, check_shared_data
     from pretrain.pipeline.sweep import by_run
     from pretrain.slurm.submit import RunChain
     from pretrain.slurm.summary import summarize
     from pretrain.slurm.sweep_report import SweepReport
 
+    scans = Scans()
     with expecting_parents(configs):
-        chains = [RunChain(x, site, others=rest, with_report=False) for x, *rest in by_run(configs)]
+        chains = [
+            RunChain(x, site, others=rest, with_report=False, scans=scans)
+            for x, *rest in by_run(configs)
+        ]
     check_shared_data(chain.stages for chain in chains)
     report = SweepReport(folder, site, baseline)
     if dry_run:

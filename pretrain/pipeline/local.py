@@ -18,7 +18,7 @@ from pretrain.processes import Child
 from pretrain.signals import catching_stops, stop_requested
 
 from .parent import expecting_parents
-from .stages import Machines, Stage, check_shared_data, plan_stages
+from .stages import Machines, Scans, Stage, check_shared_data, plan_stages
 from .sweep import by_run
 
 
@@ -27,9 +27,11 @@ def run_here(configs: Sequence[Config], at_once: int = 1) -> list[Path]:
     gpus, most_ranks = torch.cuda.device_count(), max(x.parallel.ranks for x in configs)
     if 0 < gpus < at_once * most_ranks:
         raise UserError(f"{at_once} runs of {most_ranks} ranks need more than the {gpus} GPUs here")
-    machines = Machines(have_gpus=gpus > 0)
+    machines, scans = Machines(have_gpus=gpus > 0), Scans()
     with expecting_parents(configs):
-        plans = [(x, plan_stages(x, machines, others=others)) for x, *others in by_run(configs)]
+        plans = [
+            (x, plan_stages(x, machines, others=rest, scans=scans)) for x, *rest in by_run(configs)
+        ]
     check_shared_data(stages for _, stages in plans)
     runner = _Runner(at_once, most_ranks if gpus else 0)
     with catching_stops(), ThreadPoolExecutor(at_once) as pool, contextlib.closing(runner):

@@ -31,6 +31,9 @@ from pretrain.runs.rows import read_rows
 from .parent import tokenizer_name
 from .training_check import check_training
 
+# By its job, as JSON: the work that makes a data set, or None if it has been made.
+Scans = dict[str, Preparation | None]
+
 
 class Machines(NamedTuple):
     """What the stages need to know of where they will run."""
@@ -64,13 +67,15 @@ def plan_stages(
     machines: Machines,
     steering: Steering = NO_STEERING,
     others: Sequence[Config] = (),
+    scans: Scans | None = None,
 ) -> list[Stage]:
     """List a run's stages in order, and refuse whatever would stop one. It writes nothing.
 
     `others` are configs of the same run, which differ only in their evaluation.
+    A sweep's runs share `scans`, so that a corpus is listed once.
     """
     cells = [config, *others]
-    preparations = _preparations(cells, machines)
+    preparations = _preparations(cells, machines, {} if scans is None else scans)
     check_training(config, preparations, machines.have_gpus, steering)
     stages = _data_stages(config, preparations, machines)
 
@@ -94,7 +99,7 @@ def plan_data(config: Config, machines: Machines) -> list[Stage]:
     if not any(source.inputs for source in config.data.named_sources().values()):
         raise UserError("there is nothing to prepare; set data.inputs, or a source's `inputs`")
     config = config.model_copy(update={"evaluation": EvaluationConfig(tasks=[])})
-    return _data_stages(config, _preparations([config], machines), machines)
+    return _data_stages(config, _preparations([config], machines, {}), machines)
 
 
 def check_evaluation_inputs(settings: EvaluationConfig) -> None:
@@ -191,7 +196,7 @@ def check_shared_data(plans: Iterable[list[Stage]]) -> None:
             )
 
 
-def _preparations(cells: list[Config], machines: Machines) -> dict[str, Preparation]:
+def _preparations(cells: list[Config], machines: Machines, scans: Scans) -> dict[str, Preparation]:
     """The work on each source that a run lacks, once its downloads and its folder are checked."""
     config = cells[0]
     needed = (
@@ -206,17 +211,20 @@ def _preparations(cells: list[Config], machines: Machines) -> dict[str, Preparat
     return {
         name: preparation
         for name, source in config.data.named_sources().items()
-        if (preparation := _preparation(config, source))
+        if (preparation := _preparation(config, source, scans))
     }
 
 
-def _preparation(config: Config, source: SourceConfig) -> Preparation | None:
+def _preparation(config: Config, source: SourceConfig, scans: Scans) -> Preparation | None:
     """The work that makes a source's data set. None if it has no inputs, or was made from them."""
     if not source.inputs:
         return None
     try:
-        preparation = _prepare_job(config, source).preparation()
-        return None if preparation.is_prepared() else preparation
+        job = _prepare_job(config, source)
+        if (key := job.model_dump_json()) not in scans:
+            preparation = job.preparation()
+            scans[key] = None if preparation.is_prepared() else preparation
+        return scans[key]
     except DataError as error:
         if not source.is_prepared:
             raise

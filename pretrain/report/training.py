@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pretrain.evaluation.formatting import number
+from pretrain.evaluation.formatting import cost_text, number
 
 from .curves import Curve
 from .figures import Line, heat_maps, lines, wrapped
@@ -30,7 +30,7 @@ def add_overview(page: Page, groups: Sequence[Group]) -> None:
     page.section("Runs and speed")
     header = ["", "encoding", "seeds", "evaluated step", "training length", "loss"]
     header += ["validation loss", "tokens/s", "pairs computed"]
-    rows = [
+    rows: list[list[Any]] = [
         [
             group.name,
             _encoding(group.runs[0].settings),
@@ -44,12 +44,12 @@ def add_overview(page: Page, groups: Sequence[Group]) -> None:
         for group in groups
     ]
     page.csv("runs", ["run", *header[1:]], rows)
-    page.table(header, [list(map(_text, row)) for row in rows])
+    page.table(header, [[*map(_text, row[:-1]), cost_text("pairs", row[-1])] for row in rows])
     if any(run.curves for group in groups for run in group.runs):
         page.note(
             "Losses are the means of the last 0.25% of the steps. Pairs are the share of the "
             "causal triangle that attention computed at the end of training. Whole tiles make it "
-            "over 1 at short lengths."
+            "over 100% at short lengths."
         )
     trained = [group for group in groups if group.runs[0].settings]
     columns = differing([group.runs[0].settings for group in trained])

@@ -123,5 +123,5 @@ def write_archive(folder: Path, files: dict[str, bytes]) -> Path:
     target = folder / f"frozen-{hashlib.sha256(content.getvalue()).hexdigest()[:16]}.tar.gz"
     if not target.exists():
         with atomic_file(target) as file:
-            file.write(gzip.compress(content.getvalue(), mtime=0))
+            file.write(gzip.compress(content.getvalue(), 1, mtime=0))  # a sweep packs many
     return target

@@ -9,6 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
 
+from pretrain.evaluation.store import RESULTS
 from pretrain.runs.backlog import PendingEvaluation, read_backlog
 from pretrain.runs.folder import FAILURE, IDENTITY, JOB_FILES, read_record
 from pretrain.runs.lock import lock_holder
@@ -67,9 +68,12 @@ def run_status(
 
     queue = queue_of(submission.cluster) if submission.stages else []
     stages = [_of_job(run_dir, entry, queue) for entry in submission.stages]
+    backlog = [x for x in read_backlog(run_dir) if x.is_due or x.failure]
     if is_local:
         stages.append(_of_local_run(run_dir, step >= last_step))
-    stages += [_of_pending(x, queue) for x in read_backlog(run_dir) if x.is_due or x.failure]
+        if not submission.stages and all(x.step != last_step for x in backlog):
+            stages += _of_local_evaluations(run_dir, last_step)
+    stages += [_of_pending(x, queue) for x in backlog]
     return RunStatus(stages, step, last_step, loss, left)
 
 
@@ -178,3 +182,13 @@ def _of_local_run(run_dir: Path, finished: bool) -> StageStatus:
             state="failed", cause=(run_dir / FAILURE).read_text(errors="replace").strip()
         )
     return status if finished else status._replace(state="stopped", detail="train again to go on")
+
+
+def _of_local_evaluations(run_dir: Path, step: int) -> Iterator[StageStatus]:
+    """The evaluations that a sweep on this machine has begun, and not finished."""
+    for folder in sorted(run_dir.glob(f"evaluation-{step}-*/")):
+        if holder := lock_holder(folder):
+            yield StageStatus("evaluate", "running", detail=holder)
+        elif not (folder / RESULTS).exists():
+            detail = f"sweep again to go on, or remove {folder.name}"
+            yield StageStatus("evaluate", "stopped", detail=detail)

@@ -11,7 +11,7 @@ from pretrain.evaluation.live.step_jobs import ARCHIVE_VARIABLE, STEP_JOBS, Step
 from pretrain.evaluation.live.steps import pending_of
 from pretrain.jobs import Evaluate, ExportStep
 from pretrain.pipeline.parent import planned_run
-from pretrain.pipeline.stages import Stage, plan_stages
+from pretrain.pipeline.stages import Scans, Stage, plan_stages
 from pretrain.runs.folder import JOB_FILES
 from pretrain.runs.lock import lock_holder, locked
 from pretrain.runs.pins import pin
@@ -57,10 +57,12 @@ class RunChain(Chain):
         steering: Steering = NO_STEERING,
         others: Sequence[Config] = (),
         with_report: bool = True,
+        scans: Scans | None = None,
     ) -> None:
-        """`others` are configs of the same run, which differ only in their evaluation."""
+        """`others` and `scans` are as for `plan_stages`."""
         self.config = config = with_init_step(config)
-        run, stages = config.run_dir, plan_stages(config, machines_of(site), steering, others)
+        run = config.run_dir
+        stages = plan_stages(config, machines_of(site), steering, others, scans)
         stages = [x for x in stages if with_report or x.label != "report"]
         frozen = freeze_config(config)
         digests = [frozen.digest, *(freeze_config(x).digest for x in others)]

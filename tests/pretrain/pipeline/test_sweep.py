@@ -7,6 +7,7 @@ from pretrain.config.encoding_parts import BUILTIN_ENCODINGS
 from pretrain.errors import UserError
 from pretrain.pipeline.sweep import by_run, expand
 from pretrain.runs.folder import open_run_folder
+from pretrain.runs.lock import locked
 from pretrain.runs.metrics import read_metrics
 from pretrain.runs.rows import append_rows, read_rows
 from tests.pretrain.small_runs import SMALL
@@ -197,6 +198,16 @@ def test_a_local_sweep(texts, tmp_path, capsys, monkeypatch):
         names("tiny", [*keys, "train.clip=2"])
     assert main(["status", f"{tmp_path}/grid"]) == 0
     assert capsys.readouterr().out.count("step 3 of 3") == 2
+
+    def states():
+        assert main(["status", f"{tmp_path}/grid"]) == 0
+        return capsys.readouterr().out.splitlines()[-1]
+
+    with locked(evaluation := runs[0] / "evaluation-3-abcdef"):
+        assert states() == "Runs: 1 done, 1 running."
+    assert states() == "Runs: 1 done, 1 stopped."
+    (evaluation / "results.jsonl").touch()
+    assert states() == "Runs: 2 done."
 
 
 def test_a_sweep_goes_on_with_the_keys_that_a_refusal_asks_for(tmp_path):

@@ -90,6 +90,16 @@ def test_a_sweeps_dry_run_sums_up_its_scripts(texts, tmp_path, capsys):
     assert "Runs: 4 unsubmitted." in capsys.readouterr().out
 
 
+def test_a_sweep_lists_its_corpus_once(tmp_path, capsys):
+    for split in ("train", "test"):
+        (tmp_path / "corpus" / split).mkdir(parents=True)
+        (tmp_path / "corpus" / split / "a.txt").write_text(f"some {split} text")
+    keys = [f"data.inputs={tmp_path}/corpus", f"data.path={tmp_path}/data", "seed=0,1,2"]
+    assert main(["sweep", "tiny", *keys, f"run_dir={tmp_path}/grid", "--dry-run"]) == 0
+    out, err = capsys.readouterr()
+    assert (out.count("prepare, train"), err.count("Took the train split")) == (3, 1)
+
+
 def test_a_baseline_is_named_by_its_folder_or_by_its_keys(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     keys = ["run_dir=grid", "data.path=data", "model.encoding=rope+gape,rope", "seed=3,4"]
