@@ -11,7 +11,7 @@ evaluation:
 sweep:
   # The main rows. The hybrid has a global NoPE layer, and then a RoPE layer with a window.
   - model.encoding=alibi+qdecay train.reach_penalty=0.3 model.qdecay.cutoff=12 seed=1,2,3,4,5
-  - model.encoding=rope,nope,fox,p-rope+gape seed=1,2,3,4,5
+  - model.encoding=rope,nope,fox,p-rope+gape,nope+gape seed=1,2,3,4,5
   - model.layer_encodings=[nope,rope] model.layer_windows=[0,32] seed=1,2,3,4,5
   # QDecay without the penalty, without the cutoff, and with neither.
   - model.encoding=alibi+qdecay model.qdecay.cutoff=12 seed=1,2,3
@@ -26,7 +26,7 @@ sweep:
   # The other rows add evaluations to those runs. First, at 64K, where a dense model is slow.
   - model.encoding=alibi+qdecay train.reach_penalty=0.3 model.qdecay.cutoff=12 seed=1,2,3,4,5
     evaluation.tasks=lookup evaluation.lengths=[16k,64k] evaluation.samples=4
-  - model.encoding=rope,nope,fox,p-rope+gape seed=1,2,3,4,5
+  - model.encoding=rope,nope,fox,p-rope+gape,nope+gape seed=1,2,3,4,5
     evaluation.tasks=lookup evaluation.lengths=[16k,64k] evaluation.samples=4
   - model.layer_encodings=[nope,rope] model.layer_windows=[0,32] seed=1,2,3,4,5
     evaluation.tasks=lookup evaluation.lengths=[16k,64k] evaluation.samples=4
@@ -41,7 +41,7 @@ sweep:
   # Both layers' pairs. A plain lookup runs the last layer for its questions alone.
   - model.encoding=alibi+qdecay train.reach_penalty=0.3 model.qdecay.cutoff=12 seed=1,2,3,4,5
     evaluation.tasks=lookup:inside evaluation.lengths=64k evaluation.samples=1
-  - model.encoding=fox,p-rope+gape seed=1,2,3,4,5
+  - model.encoding=fox,p-rope+gape,nope+gape seed=1,2,3,4,5
     evaluation.tasks=lookup:inside evaluation.lengths=64k evaluation.samples=1
   - model.encoding=alibi+qdecay model.qdecay.cutoff=12 seed=1,2,3
     evaluation.tasks=lookup:inside evaluation.lengths=64k evaluation.samples=1
@@ -62,7 +62,8 @@ sweep:
     evaluation.length_scale=none evaluation.tasks=lookup evaluation.lengths=[16k,64k]
     evaluation.samples=4
   # The papers have no length scale. PCD's paper makes its smaller base 1 here, and our default 100.
-  - model.encoding=alibi+qdecay,alibi,p-rope+gape seed=1,2,3 evaluation.length_scale=none
+  - model.encoding=alibi+qdecay,alibi,p-rope+gape,nope+gape seed=1,2,3
+    evaluation.length_scale=none
   - model.encoding=rope seed=1,2,3 evaluation.length_scale=none
     evaluation.decoders=[greedy,pcd:ratio=1e-4,pcd:ratio=0.01]
   - model.encoding=rope seed=1,2,3 evaluation.length_scale=none evaluation.rope_scaling=yarn

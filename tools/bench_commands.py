@@ -111,7 +111,8 @@ def main() -> None:
     parser.add_argument("--commands", default="generate,eval,train")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="of the model")
     options = parser.parse_args()
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # Our commands ask for huge pages, so the peer gets them too.
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "THP_MEM_ALLOC_ENABLE": "1"}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         data = one_long_document(folder, padded_byte_tokenizer(folder / "bytes.json", VOCABULARY))

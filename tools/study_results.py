@@ -28,7 +28,8 @@ from pretrain.runs.rows import Row, read_rows
 LENGTHS, FAR = (128, 256, 512, 1024, 2048), (16_384, 65_536)
 OURS, YARN, GAPE, HYBRID = "QDecay, our recipe", "RoPE with YaRN", "GAPE", "hybrid"
 PLAIN, SIGMOID, RETROFIT = "QDecay", "QDecay, sigmoid gate", "RoPE, then GAPE"
-MAIN = (OURS, YARN, "NoPE", HYBRID, "FoX", GAPE, "RoPE")
+UNROTATED = "GAPE on NoPE"
+MAIN = (OURS, YARN, "NoPE", HYBRID, "FoX", GAPE, "RoPE", UNROTATED)
 # The folders' names, up to the seed.
 NAMES = {
     "encoding=alibi+qdecay,reach_penalty=0.3,qdecay.cutoff=12": OURS,
@@ -41,6 +42,7 @@ NAMES = {
     "encoding=nope": "NoPE",
     "encoding=fox": "FoX",
     "encoding=p-rope+gape": GAPE,
+    "encoding=nope+gape": UNROTATED,
     "layer_encodings=*": HYBRID,
     "init_from=*": RETROFIT,
 }
@@ -174,7 +176,8 @@ def with_the_scale(study: Study) -> None:
 
 
 def as_in_the_papers(study: Study) -> None:
-    cases = {x: Case(x, scaled=False) for x in (PLAIN, "ALiBi", GAPE, "RoPE", YARN, RETROFIT)}
+    names = (PLAIN, "ALiBi", GAPE, UNROTATED, "RoPE", YARN, RETROFIT)
+    cases = {x: Case(x, scaled=False) for x in names}
     by_length("Lookup, with no scale", {x: [y] for x, y in cases.items()}, study.score)
     gains = {f"{PLAIN} − {x}": [cases[PLAIN], cases[x]] for x in ("ALiBi", "RoPE", YARN)}
     gains[f"{RETROFIT} − RoPE"] = [cases[RETROFIT], cases["RoPE"]]
@@ -186,7 +189,11 @@ def as_in_the_papers(study: Study) -> None:
     by_length("Differences in lookup", gains, study.difference)
     depths = {"first fifth": (0, 0.2), "last fifth": (0.8, 1)}
     for place, ends in depths.items():
-        by_length(place, {GAPE: [cases[GAPE]]}, lambda x, ends=ends: study.between(x, *ends))
+        by_length(
+            place,
+            {x: [cases[x]] for x in (GAPE, UNROTATED)},
+            lambda x, ends=ends: study.between(x, *ends),
+        )
 
     texts = {name: case._replace(task="perplexity") for name, case in cases.items()}
     by_length(
@@ -229,7 +236,7 @@ def gate_at_500(run: Path) -> float:
 def draw(study: Study) -> Figure:
     figure = Figure(figsize=(9, 4), layout="constrained")
     cost, quality = figure.subplots(1, 2, sharey=True)
-    for name, marker in zip(MAIN, "os^Dv<X", strict=True):
+    for name, marker in zip(MAIN, "os^Dv<X>", strict=True):
         recall = scores(study.rows(Case(name)))
         perplexity = scores(study.rows(Case(name, "perplexity", LENGTHS[-1])))
         cost.scatter(study.pairs(Case(name)), recall, marker=marker, alpha=0.7, label=name)

@@ -75,7 +75,7 @@ class _Runner:
                 if not all(self._run_stage(x, share) for x in raw):
                     return False
             if not (own := [x for x in stages if x.owner == config.run_dir]):
-                print(f"{config.run_dir.name}: finished already", flush=True)
+                print(f"{config.run_dir.name}: finished already\n", end="", flush=True)
             failed = set[str]()  # one evaluation's failure does not stop the run's others
             for stage in own:
                 if failed & set(stage.after) or not self._run_stage(stage, share):

@@ -81,7 +81,7 @@ def test_the_studys_retrofit_starts_from_the_rope_of_its_seed(tmp_path, capsys):
     cells = expand("study", [f"run_dir={tmp_path}", "seed=2"], on_one_machine=True)[1]
     retrofits = {(x.seed, x.init_from.name, x.model.gape.strength) for x in cells if x.init_from}
     assert retrofits == {(2, "encoding=rope", 0.001)}
-    assert len(by_run(cells)) == 12
+    assert len(by_run(cells)) == 13
     assert not [*tmp_path.iterdir(), *capsys.readouterr().err]
 
 
