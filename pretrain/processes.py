@@ -167,7 +167,7 @@ def exit_status(
     atexit.register(gc.freeze)
     # A notebook names its own, which we may not have. We draw only into files.
     os.environ.pop("MPLBACKEND", None)
-    # Large tensors in huge pages save a training step on a CPU most of its page faults.
+    # torch then puts large tensors in huge pages, which take fewer faults to fill.
     if Path("/sys/kernel/mm/transparent_hugepage").exists():  # or torch would warn
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
