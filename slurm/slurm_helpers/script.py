@@ -20,7 +20,7 @@ note() {{ echo "$*" >> "$journal" || exit 1; }}
 note started "${{SLURM_RESTART_COUNT:-0}}"
 # Polled, since a signal ends `wait` early, and bash then loses a status that came with it.
 outlast() {{
-    while kill -0 "$1"; do sleep 0.2; done 2> /dev/null
+    while kill -0 "$1" 2> /dev/null; do command sleep 0.2; done
     wait "$1"
     status=$?
     if (( status > 128 )); then wait "$1"; status=$?; fi  # that may have been our own signal
@@ -45,29 +45,29 @@ task() {{
     folder=$(mktemp -d "${{TMPDIR:-/tmp}}/job-$SLURM_JOB_ID.XXXXXX") && cd "$folder" || return 1
     trap 'rm -rf "$folder"' EXIT
 {lines} &
-    child=$!
+    child=$! terminated=
     # By default Slurm signals only this shell, and it is the command that must save.
     trap 'kill -USR1 "$child" 2> /dev/null' USR1
-    trap 'kill -TERM "$child" 2> /dev/null' TERM
+    trap 'terminated=yes; kill -TERM "$child" 2> /dev/null' TERM
     {{ read -r && kill -USR1 "$child"; }} <&0 &> /dev/null &
     outlast "$child"
     kill $! 2> /dev/null
+    if [[ $terminated ]] && (( status > 128 )); then status=143; fi  # whichever signal ended it
     return "$status"
 }}
-# After a failure srun kills the other tasks, and may report their status. The first is the cause.
+# srun may report the status of a task that it killed itself, so each task leaves its own.
 leave() {{
-    if (( $1 )); then (set -o noclobber; echo "$1" > "$exits.first") 2> /dev/null; fi
-    if (( $1 == {refused} )); then echo "$1" > "$exits.refused"; fi
+    if (( $1 )); then : > "$exits.$1"; fi  # in the name, since the disk may be full
     exit $(( $1 == {resume} ? 0 : $1 ))  # the others may still be saving
 }}
 {srun} bash -c "$(declare -f outlast task leave); task; leave \\$?" <&"$warnings" &
 outlast $!"""
 
 _END = """\
-# A refusal wins, since the tasks that it brought down may have ended sooner.
-for cause in "$exits.first" "$exits.refused"; do
-    if [[ -s $cause ]]; then status=$(< "$cause"); fi
-    rm -f "$cause"
+# One task's end brings down the others, so the likeliest cause wins. From least to most likely:
+# TERM, a save, an error, another signal, a refusal.
+for cause in 143 {resume} 1 {{3..255}} {refused}; do
+    if [[ -e $exits.$cause ]]; then status=$cause; rm -f "$exits.$cause"; fi
 done
 if (( status == 0 )); then note completed; exit 0; fi
 if [[ $terminated ]]; then note terminated "$status"; exit "$status"; fi

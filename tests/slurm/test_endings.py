@@ -27,6 +27,7 @@ if "SLURM_RESTART_COUNT" not in os.environ:
     received = signal.sigwait(signals)
     time.sleep(3 if task == "0" else 0)
     if helper := os.environ.get("HELPER"):
+        time.sleep(3)  # Slurm signals one process after another
         assert ") S " in pathlib.Path("/proc", helper, "stat").read_text(), "the image is gone"
     pathlib.Path(sys.argv[1], "saved-" + task).write_text(received.name)
     sys.exit(75)
@@ -49,6 +50,9 @@ ONE_FAILS = """
 if (( SLURM_PROCID )); then until [[ -e $1/ready ]]; do sleep 0.1; done; {first}; fi
 trap '{other}' TERM; touch "$1/ready"; while :; do sleep 0.1; done
 """
+ABORTS = "sleep 3; kill -ABRT $$"  # as NCCL does, some time after it has lost a peer
+# The tasks can make files, but write nothing to them.
+NO_ROOM = 'srun() { command srun "${@:1:$#-1}" "trap \'\' XFSZ; ulimit -f 0; ${!#}"; }'
 SLOW_START = 'mktemp() { (( SLURM_PROCID )) || sleep 999; command mktemp "$@"; }; export -f mktemp'
 TWO_NODES = ["--nodes=2", "--ntasks=2"]
 
@@ -103,6 +107,8 @@ def cases(cluster, tmp_path_factory):
     add("crash", "exit 1", retries=2)
     add("one-crashes", ONE_FAILS.format(first="exit 3", other="exit 143"), retries=0)
     add("one-is-killed", ONE_FAILS.format(first="kill -9 $$", other="exit 143"), retries=0)
+    add("error-then-abort", ONE_FAILS.format(first="exit 3", other=ABORTS), retries=0)
+    add("full-disk", "exit 75", retries=0, setup=[NO_ROOM])
     add("crash-then-save", ONE_FAILS.format(first="exit 3", other="exit 75"), retries=0)
     add("crash-then-refusal", ONE_FAILS.format(first="exit 3", other="exit 2"))
     add("one-cannot-unpack", "sleep 999", retries=0, archive=Path("none"), setup=[SLOW_START])
@@ -154,6 +160,8 @@ def test_s1_every_task_saves_and_the_job_is_requeued_once(cases, name, received)
         ("crash", 2, "gave-up", 1),
         ("one-crashes", 0, "gave-up", 3),
         ("one-is-killed", 0, "gave-up", 128 + signal.SIGKILL),
+        ("error-then-abort", 0, "gave-up", 3),
+        ("full-disk", 0, "gave-up", 75),
         ("crash-then-save", 0, "gave-up", 3),
         ("crash-then-refusal", 0, "refused", 2),
         ("one-cannot-unpack", 0, "gave-up", 1),
@@ -173,6 +181,7 @@ def test_s4_retries_are_bounded_and_dependents_are_cancelled(cases, name, restar
 
 def test_a_killed_task_ends_the_others_and_is_retried(cases):
     assert ending(cases["killed"].id) == ("COMPLETED", 1)
+    assert " Killed " in cases["killed"].journal().log.read_text()  # bash's line, with the pid
 
 
 @pytest.mark.parametrize("name", ["slow-controller", "late-answer"])

@@ -1,9 +1,13 @@
-"""How a job's script waits for a process, in plain bash."""
+"""How a job's script learns its tasks' statuses, in plain bash, which can force their order."""
 
+import itertools
+import os
 import re
 import time
 from pathlib import Path
-from subprocess import PIPE, Popen
+from subprocess import PIPE, Popen, run
+
+import pytest
 
 from slurm_helpers.job import Job
 from slurm_helpers.script import render
@@ -25,3 +29,23 @@ def test_a_signal_as_the_command_ends_does_not_lose_its_status():
     for shell in shells:
         with shell:
             assert shell.stdout.read() == "7\n"
+
+
+# It runs a task for each of $STATUSES in turn, and reports one that it killed.
+SRUN = """srun() {
+    while [[ $1 == --* ]]; do shift; done
+    for STATUS in $STATUSES; do STATUS=$STATUS "$@"; done
+    return 143
+}"""
+
+
+@pytest.mark.parametrize(
+    ("statuses", "cause"), [((1, 137, 143), 137), ((1, 75, 143), 1), ((1, 2, 137), 2)]
+)
+def test_the_cause_does_not_depend_on_which_task_ends_first(tmp_path, statuses, cause):
+    command = ["bash", "-c", "exit $STATUS"]
+    script = render(Job("any", command, tmp_path / "job", setup=[SRUN], retries=0))
+    for number, order in enumerate(itertools.permutations(statuses)):
+        env = os.environ | {"SLURM_JOB_ID": str(number), "STATUSES": " ".join(map(str, order))}
+        assert run(["bash", "-c", script], env=env, check=False).returncode == cause
+    assert {x.suffix for x in tmp_path.iterdir()} == {".journal"}
