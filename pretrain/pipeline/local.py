@@ -66,7 +66,7 @@ class _Runner:
         if parent and config.init_from and not parent.result() and not stop_requested():
             start = checkpoint_path(config.init_from, config.init.step or 0)
             if not (start.exists() or checkpoint_paths(config.run_dir)):
-                print(f"{config.run_dir.name}: not started, as {config.init_from.name} failed")
+                _say(config.run_dir, f"not started, as {config.init_from.name} failed")
                 return False
         share = self._shares.pop()
         try:
@@ -75,7 +75,7 @@ class _Runner:
                 if not all(self._run_stage(x, share) for x in raw):
                     return False
             if not (own := [x for x in stages if x.owner == config.run_dir]):
-                print(f"{config.run_dir.name}: finished already\n", end="", flush=True)
+                _say(config.run_dir, "finished already")
             failed = set[str]()  # one evaluation's failure does not stop the run's others
             for stage in own:
                 if failed & set(stage.after) or not self._run_stage(stage, share):
@@ -93,7 +93,7 @@ class _Runner:
             for line in filter(None, map(str.rstrip, text.splitlines())):
                 print(f"{stage.owner.name}:   {line}\n", end="", file=sys.stderr, flush=True)
 
-        print(f"{stage.owner.name}: {stage.label}\n", end="", flush=True)  # in one write
+        _say(stage.owner, stage.label)
         with Child(stage.job.run, env=env, output=show, when_orphaned=signal.SIGTERM) as child:
             self._running.add(child)
             child.wait()
@@ -102,3 +102,8 @@ class _Runner:
         if error and not (isinstance(error, StoppedError) or self._is_closed):
             show(f"pretrain {stage.job.command}: {error}")
         return error is None
+
+
+def _say(owner: Path, text: str) -> None:
+    """Print a line in one write, so that another thread's cannot run into it."""
+    print(f"{owner.name}: {text}\n", end="", flush=True)

@@ -65,7 +65,7 @@ outlast $!"""
 
 _END = """\
 # One task's end brings down the others, so the likeliest cause wins. From least to most likely:
-# TERM, a save, an error, another signal, a refusal.
+# TERM, a save, an error, another signal, a refusal. A status listed twice counts the first time.
 for cause in 143 {resume} 1 {{3..255}} {refused}; do
     if [[ -e $exits.$cause ]]; then status=$cause; rm -f "$exits.$cause"; fi
 done
